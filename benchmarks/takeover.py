@@ -1,0 +1,328 @@
+"""Kill an engine under load, stock and with a shadow, and measure what its clients see.
+
+    python -m benchmarks.takeover --out results -- vllm serve MODEL --enable-prompt-tokens-details
+
+Prompts are random token ids, sent as text where `--words` gives a format for them. Results go to
+OUT/NAME.json after every step, and OUT/NAME.png shows tokens per second through a kill.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import psutil
+import uvloop
+
+from shadow_core.cli import status
+from shadow_core.cli.load import Stream
+from shadow_core.folder import Folder
+from shadow_core.processes import Child
+
+Result = dict[str, Any]
+BUCKET = 0.1
+
+
+def nvidia_smi(query: str) -> list[list[str]]:
+    with suppress(FileNotFoundError):
+        output = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader,nounits"])
+        return [line.split(", ") for line in output.decode().splitlines()]
+    return []
+
+
+def gpu_gib() -> float | None:
+    rows = nvidia_smi("--query-gpu=memory.used")
+    return int(rows[0][0]) / 1024 if rows else None
+
+
+class Server:
+    def __init__(self, args: argparse.Namespace, session: aiohttp.ClientSession) -> None:
+        self.args, self.session = args, session
+        self.url = f"http://127.0.0.1:{args.port}"
+        self.random = random.Random(0)
+        self.model = ""
+        self.child: Child
+
+    def start(self, *flags: str) -> None:
+        address = ["--host", "127.0.0.1", "--port", str(self.args.port)]
+        self.child = Child([*self.args.command, *address, *flags], {})
+
+    async def stop(self) -> None:
+        family = psutil.Process(self.child.pid).children(recursive=True)
+        self.child.reap()
+        await asyncio.to_thread(psutil.wait_procs, family, 2)
+
+    async def pause(self) -> None:
+        if psutil.Process(self.child.pid).status() == psutil.STATUS_ZOMBIE:
+            raise SystemExit("the server has exited")
+        await asyncio.sleep(0.1)
+
+    async def up(self) -> None:
+        while True:
+            with suppress(aiohttp.ClientError):
+                async with self.session.get(f"{self.url}/v1/models") as response:
+                    if response.ok:
+                        self.model = (await response.json())["data"][0]["id"]
+                        return
+            await self.pause()
+
+    def prompt(self, length: int, source: random.Random | None = None) -> str | list[int]:
+        tokens = (source or self.random).choices(range(100, 30_000), k=length)
+        return " ".join(map(self.args.words.format, tokens)) if self.args.words else tokens
+
+    async def ask(self, prompt: Any, tokens: int, stream: Stream | None = None) -> Stream:
+        fields = {"prompt": prompt, "max_tokens": tokens, "stream_options": {"include_usage": True}}
+        return await (stream or Stream()).run(self.session, self.url, model=self.model, **fields)
+
+    async def greedy(self) -> list[str]:
+        """One request at a time, so that every run has the same batches."""
+        prompts = [self.prompt(20 + 60 * n, random.Random(n)) for n in range(8)]
+        return ["".join((await self.ask(prompt, 32)).texts) for prompt in prompts]
+
+    async def throughput(self) -> list[float]:
+        """Generated tokens a second over whole batches of new prompts, after one to warm up."""
+        rates = []
+        for tokens in [16] + [self.args.tokens] * self.args.rounds:
+            prompts = [self.prompt(self.args.prompt_tokens) for _ in range(self.args.streams)]
+            began = time.monotonic()
+            streams = await asyncio.gather(*(self.ask(prompt, tokens) for prompt in prompts))
+            made = sum((stream.usage or {})["completion_tokens"] for stream in streams)
+            rates.append(made / (time.monotonic() - began))
+        return rates[1:]
+
+    @asynccontextmanager
+    async def load(self) -> AsyncIterator[list[Stream]]:
+        """Each client sends a new prompt as soon as its last answer ends."""
+        streams: list[Stream] = []
+
+        async def client() -> None:
+            while True:
+                streams.append(stream := Stream())
+                await self.ask(self.prompt(self.args.prompt_tokens), self.args.tokens, stream)
+                await asyncio.sleep(0.25 if stream.error else 0)
+
+        clients = [asyncio.create_task(client()) for _ in range(self.args.streams)]
+        try:
+            yield streams
+        finally:
+            for task in clients:
+                task.cancel()
+
+    async def midway(self, streams: list[Stream]) -> list[Stream]:
+        """Wait until every client is in mid-answer, and the typical one is halfway."""
+        while True:
+            open_ = [stream for stream in streams if not stream.finished and not stream.error]
+            counts = [len(stream.times) for stream in open_]
+            all_begun = len(counts) == self.args.streams and min(counts) > 0
+            if all_begun and 0.5 <= statistics.median(counts) / self.args.tokens < 0.7:
+                return open_
+            await asyncio.sleep(0.02)
+
+
+def timeline(streams: list[Stream], killed: float) -> list[float]:
+    """Events a second in each bucket, from two seconds before the kill."""
+    counts = [0.0] * int((time.monotonic() - killed + 2) / BUCKET)
+    for moment in (moment for stream in streams for moment in stream.times):
+        if 0 <= (bucket := (moment - killed + 2) / BUCKET) < len(counts):
+            counts[int(bucket)] += 1 / BUCKET
+    return counts
+
+
+async def stock(server: Server, result: Result) -> AsyncIterator[None]:
+    server.start()
+    await server.up()
+    result["greedy"] = await server.greedy()
+    result["throughput"] = await server.throughput()
+    yield
+    async with server.load() as streams:
+        cut = await server.midway(streams)
+        killed = time.monotonic()
+        await server.stop()
+        server.start()
+        await server.up()
+        result["first_token_ms"] = 1000 * ((await server.ask("1", 1)).times[0] - killed)
+        await asyncio.sleep(4)
+        result["timeline"] = timeline(streams, killed)
+        result["streams_lost"] = sum(bool(stream.error) for stream in cut)
+    await asyncio.sleep(0.5)
+    result["greedy_again"] = await server.greedy()
+    await server.stop()
+    yield
+
+
+async def armed(server: Server, folder: Folder) -> Result:
+    """The active engine, once a shadow is parked."""
+    while True:
+        roles = {engine["role"]: engine for engine in (await status.gather(folder))["engines"]}
+        if roles.keys() >= {"active", "shadow"}:
+            return dict(roles["active"])
+        await server.pause()
+        await asyncio.sleep(0.4)
+
+
+async def parked_cpu(folder: Folder, seconds: float) -> float:
+    """Percent of a core, over all of the shadow's processes."""
+    (shadow,) = (e for e in (await status.gather(folder))["engines"] if e["role"] == "shadow")
+
+    def used() -> float:
+        files = (f for pid in shadow["pids"] for f in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+        return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
+    before = used()
+    await asyncio.sleep(seconds)
+    return 100 * (used() - before) / seconds
+
+
+def cached_share(stream: Stream) -> float:
+    usage = stream.usage or {}
+    hits: int = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    return hits / int(usage["prompt_tokens"])
+
+
+async def kill(server: Server, folder: Folder, streams: list[Stream], rearm: bool) -> Result:
+    args, victim = server.args, await armed(server, folder)
+    witnesses = [server.prompt(args.long_prompt)]
+    witnesses += [server.prompt(args.prompt_tokens) for _ in range(3)]
+    for _ in range(2):
+        before = await asyncio.gather(*(server.ask(prompt, 1) for prompt in witnesses))
+    open_ = await server.midway(streams)
+    killed = time.monotonic()
+    os.kill(victim["device_pids"][0], signal.SIGKILL)
+    fresh = await server.ask(server.prompt(16), 1)
+    while not all(s.error or s.finished or s.times[-1] > fresh.times[0] + 0.2 for s in open_):
+        await asyncio.sleep(0.05)
+    after = [await server.ask(prompt, 1) for prompt in witnesses]
+    await asyncio.sleep(killed + 3 - time.monotonic())
+    failover = await status.failover_from(folder, victim["id"])
+    result = {
+        "first_token_ms": 1000 * (fresh.times[0] - killed),
+        "pauses_ms": sorted(round(1000 * pause_at(s, killed), 1) for s in open_),
+        "phases_ms": {"noticed": 1000 * (failover["monotonic"] - killed)} | failover["phases_ms"],
+        "cached_tokens": failover["cached_tokens"],
+        "cached_share_before": list(map(cached_share, before)),
+        "cached_share_after": list(map(cached_share, after)),
+        "long_prompt_ms": 1000 * (after[0].times[0] - after[0].sent),
+        "timeline": timeline(streams, killed),
+    }
+    if rearm:
+        peak = 0.0
+        waiting = asyncio.create_task(armed(server, folder))
+        while not (await asyncio.wait([waiting], timeout=0.5))[0]:
+            peak = max(peak, await asyncio.to_thread(gpu_gib) or 0)
+        result |= {"armed_again_s": time.monotonic() - killed, "peak_gpu_gib": peak}
+    return result
+
+
+def pause_at(stream: Stream, killed: float) -> float:
+    """The longest gap among the first events after the kill, a few of which predate it."""
+    first = next((n for n, moment in enumerate(stream.times) if moment > killed), 0)
+    return Stream(times=stream.times[: first + 8]).pause_after(killed) or 0.0
+
+
+async def shadow(server: Server, result: Result) -> AsyncIterator[None]:
+    args = server.args
+    folder = Folder.create(args.out / f"{args.name}-worker")
+    server.start("--shadow-engine", "--shadow-dir", str(folder.path), "--shadow-kv", args.kv)
+    await server.up()
+    await armed(server, folder)
+    result["status"] = await status.gather(folder)
+    if args.rounds:
+        result["parked_cpu_idle"] = await parked_cpu(folder, 3)
+        busy = asyncio.create_task(parked_cpu(folder, 8))
+        result["throughput"] = await server.throughput()
+        result["parked_cpu_loaded"] = await busy
+    result["kills"] = []
+    yield
+    async with server.load() as streams:
+        for number in range(1, args.kills + 1):
+            result["kills"].append(await kill(server, folder, streams, number < args.kills))
+            result["requests"] = len(streams)
+            result["errors"] = [stream.error for stream in streams if stream.error]
+            yield
+    await asyncio.sleep(0.5)
+    result["greedy"] = await server.greedy()
+    result["failovers"] = (await status.gather(folder))["failovers"]
+    yield
+    if args.rounds:  # what the GPU gets back when a parked shadow goes is what it cost
+        await armed(server, folder)
+        (parked,) = (e for e in (await status.gather(folder))["engines"] if e["role"] == "shadow")
+        with_shadow = gpu_gib()
+        os.kill(parked["pid"], signal.SIGKILL)
+        await asyncio.sleep(2)
+        result["parked_gib"] = with_shadow and with_shadow - (gpu_gib() or 0)
+    await server.stop()
+    result["gpu_gib_left"] = gpu_gib()
+    yield
+
+
+def summary(results: Result) -> Result:
+    base, ours = results.get("stock", {}), results.get("shadow", {})
+    lines: Result = {"stock restart to first token, ms": base.get("first_token_ms")}
+    if kills := ours.get("kills"):
+        lines["first token, ms"] = [round(kill["first_token_ms"], 1) for kill in kills]
+        lines["longest pause, ms"] = [kill["pauses_ms"][-1] for kill in kills]
+        lines["cached long prompt, ms"] = [round(kill["long_prompt_ms"]) for kill in kills]
+        lines["cache kept"] = [
+            round(sum(kill["cached_share_after"]) / (sum(kill["cached_share_before"]) or 1), 3)
+            for kill in kills
+        ]
+        lines["armed again, s"] = [round(k["armed_again_s"], 1) for k in kills[:-1]]
+        lines["failed requests"] = f"{len(ours['errors'])} of {ours['requests']}"
+    lines |= {key: value for key, value in ours.items() if key.startswith("parked")}
+    if base.get("throughput") and ours.get("throughput"):
+        rates = [statistics.median(run["throughput"]) for run in (base, ours)]
+        lines["tokens a second: stock, shadow, ratio"] = [*rates, rates[1] / rates[0]]
+    for name, other in (("shadow", ours.get("greedy")), ("stock again", base.get("greedy_again"))):
+        if other and "greedy" in base:
+            equal = sum(a == b for a, b in zip(base["greedy"], other, strict=True))
+            lines[f"greedy answers equal to stock's: {name}"] = f"{equal} of {len(other)}"
+    return lines
+
+
+async def main(args: argparse.Namespace) -> None:
+    args.out.mkdir(parents=True, exist_ok=True)
+    path = args.out / f"{args.name}.json"
+    results: Result = json.loads(path.read_text()) if path.exists() else {}
+    gpus = nvidia_smi("--query-gpu=name,driver_version")
+    results |= {"command": args.command, "hardware": ", driver ".join(gpus[0]) if gpus else "CPU"}
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+        for part in (stock, shadow):
+            if args.only in (None, part.__name__):
+                results[part.__name__] = {}
+                async for _ in part(Server(args, session), results[part.__name__]):
+                    path.write_text(json.dumps(results))
+    print(json.dumps(summary(results), indent=1))
+    if results.keys() >= {"stock", "shadow"}:
+        from benchmarks.plot import through_a_kill
+
+        through_a_kill(results, path.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("command", nargs="+", help="the stock engine's command, without --host and --port")
+    add("--out", type=Path, default=Path("results"))
+    add("--name", default="takeover")
+    add("--only", choices=["stock", "shadow"], help="run one half, and keep the other's results")
+    add("--port", type=int, default=8000)
+    add("--kv", default="shared")
+    add("--kills", type=int, default=5)
+    add("--rounds", type=int, default=3, help="of throughput; 0 also skips the shadow's costs")
+    add("--streams", type=int, default=64)
+    add("--prompt-tokens", type=int, default=2000)
+    add("--tokens", type=int, default=400, help="in each answer")
+    add("--long-prompt", type=int, default=16_000)
+    add("--words", help="'t{}' for the models of benchmarks.make_model")
+    uvloop.run(main(parser.parse_args()))

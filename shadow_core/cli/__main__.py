@@ -1,0 +1,3 @@
+from shadow_core.cli.main import main
+
+main()

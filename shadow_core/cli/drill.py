@@ -1,0 +1,105 @@
+"""Kill the active engine while streams are open, and report what the clients saw."""
+
+import argparse
+import asyncio
+import json
+import time
+
+import aiohttp
+
+from shadow_core import wire
+from shadow_core.cli.load import Stream
+from shadow_core.cli.status import armed_pair, failover_from
+from shadow_core.errors import ShadowError
+from shadow_core.folder import Folder, read_json
+from shadow_core.settings import Listen
+from shadow_core.wire import Message
+
+TOKENS = 64
+TOKENS_BEFORE_KILL = 4
+DEADLINE = 300
+
+
+def _connect(listen: Listen, api_key: str | None) -> tuple[aiohttp.ClientSession, str]:
+    connector: aiohttp.BaseConnector
+    if listen.uds:
+        connector, url = aiohttp.UnixConnector(listen.uds, limit=0), "http://localhost"
+    else:  # our own port, whose certificate is for another name
+        connector, url = aiohttp.TCPConnector(limit=0, ssl=False), listen.url("localhost")
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else None
+    return aiohttp.ClientSession(connector=connector, headers=headers), url
+
+
+async def _drill(folder: Folder, count: int) -> Message:
+    victim = (await armed_pair(folder))["id"]
+    keeper = folder.keeper_socket(victim)
+    if (record := read_json(folder.gateway_record)) is None:
+        raise ShadowError("a drill measures through the gateway, and this worker has none")
+    session, url = _connect(Listen(**record), (await wire.ask(keeper, "access"))["api_key"])
+    async with session:
+        async with session.get(f"{url}/v1/models", raise_for_status=True) as response:
+            model = (await response.json())["data"][0]["id"]
+        streams = [Stream() for _ in range(count)]
+        running = asyncio.gather(
+            *(
+                stream.run(session, url, model=model, prompt=f"Story {n}: Once", max_tokens=TOKENS)
+                for n, stream in enumerate(streams)
+            )
+        )
+        while not any(len(stream.times) >= TOKENS_BEFORE_KILL for stream in streams):
+            if running.done():
+                raise ShadowError(f"nothing was killed, since streams fail: {streams[0].error}")
+            await asyncio.sleep(0.002)
+        killed = (await wire.ask(keeper, "kill"))["monotonic"]
+        fresh = await Stream().run(session, url, model=model, prompt="Hello", max_tokens=1)
+        await running
+    failover = await failover_from(folder, victim)
+    timeline = {"noticed": 1000 * (failover["monotonic"] - killed)}
+    for phase, milliseconds in failover["phases_ms"].items():
+        timeline[phase] = max(timeline.values()) + milliseconds
+    pauses = [pause for stream in streams if (pause := stream.pause_after(killed))]
+    return {
+        "from": victim,
+        "to": failover["to"],
+        "cache": failover["cache"],
+        "first_token_ms": 1000 * (fresh.times[0] - killed) if fresh.times else None,
+        "longest_pause_ms": 1000 * max(pauses) if pauses else None,
+        "requests": count + 1,
+        "errors": [stream.error for stream in (*streams, fresh) if stream.error],
+        "timeline_ms": timeline,
+    }
+
+
+_PHASES = {
+    "noticed": "the death is noticed, and the rest of the engine killed",
+    "election": "the shadow has the lock",
+    "fence": "the dead engine can run no more code",
+    "kv": "the shadow has its KV memory",
+    "state": "the shadow is active",
+}
+
+
+async def run(args: argparse.Namespace) -> int:
+    began = time.monotonic()
+    try:
+        async with asyncio.timeout(DEADLINE):
+            report = await _drill(Folder.find(args.dir), args.streams)
+    except (OSError, aiohttp.ClientError) as error:
+        seconds = time.monotonic() - began
+        raise ShadowError(f"the drill broke off after {seconds:.0f} s: {error!r}") from None
+    if args.json:
+        print(json.dumps(report, indent=2))
+        return bool(report["errors"])
+    print(f"Killed {report['from']} under {args.streams} streams; {report['to']} took over.\n")
+    print(f"{0:9.1f} ms  SIGKILL")
+    for phase, milliseconds in report["timeline_ms"].items():
+        print(f"{milliseconds:9.1f} ms  {_PHASES[phase]}")
+    if report["first_token_ms"] is not None:
+        print(f"{report['first_token_ms']:9.1f} ms  a new request has its first token")
+    if report["longest_pause_ms"] is not None:
+        print(f"\nLongest pause in a stream: {report['longest_pause_ms']:.1f} ms")
+    print(f"Prefix cache: {report['cache']}")
+    print(f"Failed requests: {len(report['errors'])} of {report['requests']}")
+    for failure in report["errors"]:
+        print(f"  {failure}")
+    return bool(report["errors"])

@@ -1,0 +1,121 @@
+"""Arguments, and the sidecars, which are little more than arguments."""
+
+import argparse
+import asyncio
+import importlib.metadata
+from collections.abc import Coroutine
+from typing import Any, NoReturn
+
+from shadow_core import processes, settings, sidecar
+from shadow_core.cli import doctor, drill, status
+from shadow_core.errors import ShadowError
+from shadow_core.folder import Folder
+from shadow_core.gateway import listener
+from shadow_core.memory import service
+from shadow_core.memory.backend import HOST
+from shadow_core.settings import HANG_TIMEOUT, HOLD_TIMEOUT, Listen, Options, Spec
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not 1 <= int(text) <= 1024:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to 1024")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="shadow-engine",
+        description="Look after a worker, which is an engine started with --shadow-engine.",
+    )
+    version = importlib.metadata.version("shadow-engine")
+    parser.add_argument("--version", action="version", version=version)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, text: str, needs_dir: bool = False) -> Any:
+        sub = commands.add_parser(name, help=text, description=text)
+        sub.set_defaults(run=run)
+        if name != "doctor":
+            default = "" if needs_dir else " Default: that of your only running worker."
+            sub.add_argument(
+                "--dir",
+                type=settings.folder_name,
+                required=needs_dir,
+                help=f"The worker's folder.{default}",
+            )
+        return sub.add_argument
+
+    add = command("status", status.show, "Who is active, who is parked, and the last failovers.")
+    add("--json", action="store_true")
+    add = command("check", status.check, "A health check for containers: exit 0 if it passes.")
+    add("what", choices=["ready", "engine", "gms", "gateway"])
+    command("switchover", status.switchover, "Hand over to the shadow on purpose.")
+    add = command("drill", drill.run, "Kill the active engine under load, and report the gap.")
+    add("--streams", type=_count, default=4, help="Streams in flight at the kill. Default: 4.")
+    add("--json", action="store_true")
+    command("doctor", doctor.run, "Whether this machine and its engines can run a shadow.")
+    add = command("gms", _gms, "Hold the pages of a joined worker.", needs_dir=True)
+    add(
+        "--device",
+        action="append",
+        help="A GPU's UUID, or 'host'. Repeatable. Default: every visible GPU, or else the host.",
+    )
+    add = command("gateway", _gateway, "Serve a joined worker's public port.", needs_dir=True)
+    add("--port", type=int, required=True)
+    add("--host", default="", help="Default: all interfaces.")
+    add("--hold-timeout", type=settings.seconds, default=HOLD_TIMEOUT, metavar="SECONDS")
+    for name in ("certfile", "keyfile", "ca-certs"):
+        add(f"--ssl-{name}", metavar="FILE")
+    add("--ssl-cert-reqs", type=int, default=0, choices=[0, 1, 2])
+    return parser
+
+
+async def _until_stopped(parts: list[sidecar.Sidecar], sock: Any = None) -> int:
+    stop: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+    processes.on_stop(lambda drain: None if stop.done() else stop.set_result(drain))
+    done, _ = await asyncio.wait([stop, *(p.failed for p in parts)], return_when="FIRST_COMPLETED")
+    drain = bool(done.pop().result())
+    if sock is not None:
+        listener.close(sock)
+    await asyncio.gather(*(part.stop(drain) for part in parts))
+    return 0
+
+
+async def _gms(args: argparse.Namespace) -> int:
+    from shadow_core.memory.cuda import visible_gpus
+
+    folder = Folder.create(args.dir)
+    devices = list(dict.fromkeys(map(str.strip, args.device or visible_gpus() or [HOST])))
+    if len(devices) == 1:
+        return await service.serve(folder, devices[0])
+    return await _until_stopped([sidecar.gms(folder, device, HANG_TIMEOUT) for device in devices])
+
+
+async def _gateway(args: argparse.Namespace) -> int:
+    listen = Listen(
+        args.host,
+        args.port,
+        certfile=args.ssl_certfile,
+        keyfile=args.ssl_keyfile,
+        ca_certs=args.ssl_ca_certs,
+        cert_reqs=args.ssl_cert_reqs,
+        refresh_certs=True,
+    )
+    listener.tls_context(listen)
+    folder = Folder.create(args.dir)
+    folder.claim("gateway")
+    spec = Spec([], Options(dir=args.dir, hold_timeout=args.hold_timeout), listen)
+    first = not folder.gateway_record.exists()
+    sidecar.announce_gateway(folder, spec)
+    try:  # an engine that came first may have this port, until it sees the announcement
+        sock = await listener.bind_soon(listen, 1)
+    except ShadowError:
+        if first:
+            folder.gateway_record.unlink()
+        raise
+    return await _until_stopped([sidecar.gateway(folder, spec, sock)], sock)
+
+
+def main() -> NoReturn:
+    args = _parser().parse_args()
+    work: Coroutine[Any, Any, int] = args.run(args)
+    processes.run(args.command, work)

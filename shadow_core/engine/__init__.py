@@ -1,0 +1,1 @@
+"""One engine's life: start, park, election, promotion and end."""

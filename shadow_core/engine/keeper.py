@@ -1,0 +1,304 @@
+"""An engine's top process: it starts the engine, holds its locks and answers for it.
+
+It is small, so its own death is quick, and the kernel then kills the engine.
+"""
+
+import argparse
+import asyncio
+import os
+import secrets
+import shutil
+import signal
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+from shadow_core import processes, wire
+from shadow_core.engine import history, roster
+from shadow_core.engine.door import Door
+from shadow_core.engine.election import Lock, in_thread
+from shadow_core.engine.fence import Term
+from shadow_core.engine.succession import Succession
+from shadow_core.engine.tree import Ending, Joined, Tree
+from shadow_core.engine.watchdog import Watchdog
+from shadow_core.errors import EXIT_DIED, EXIT_REFUSED, ShadowError
+from shadow_core.folder import Folder, is_locked, try_lock, write_json
+from shadow_core.logs import log
+from shadow_core.settings import DRAIN_TIMEOUT, Spec
+from shadow_core.wire import Channel, Message
+
+PROGRESS_INTERVAL = 15.0
+
+
+def container() -> int:
+    """The same number for all processes of one container."""
+    return os.stat("/proc/self/ns/mnt").st_ino
+
+
+def _move_in(folder: Folder, engine: str) -> None:
+    """Make this engine's folder, and remove those of dead engines that never served."""
+    for other in folder.engine_ids():
+        home = folder.engines / other
+        if not is_locked(home) and Term.load(home) is None:
+            shutil.rmtree(home, ignore_errors=True)
+    draft = folder.engines / f".{engine}"
+    draft.mkdir(exist_ok=True)
+    try_lock(draft)
+    draft.rename(folder.engines / engine)
+
+
+class Keeper:
+    def __init__(self, folder: Folder, engine: str, spec: Spec, door: Door) -> None:
+        self._folder, self._engine, self._spec, self._door = folder, engine, spec, door
+        self._loop = asyncio.get_running_loop()
+        self._ended: asyncio.Future[Ending] = self._loop.create_future()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._watchers: set[Channel] = set()
+        self._role, self._phase, self._closing = "starting", "importing", False
+        self._started = time.time()
+        self._start_lock = Lock(folder.path)
+        self._turn: asyncio.Future[None] | None = None
+        self._succession = Succession(folder, engine, spec)
+        self._failure = folder.path / "failed-start.json"
+        _move_in(folder, engine)
+        self._spawn(wire.serve(wire.listen(folder.keeper_socket(engine)), self._converse))
+        self._tree = Tree(folder, engine, spec, self._failure.exists(), self._hear, self._on_end)
+        self._watchdog = Watchdog(self._tree, spec.options.hang_timeout)
+
+    async def run(self) -> int:
+        processes.on_stop(lambda drain: self._spawn(self._stop(drain)))
+        self._spawn(self._watchdog.run())
+        self._spawn(self._show_progress())
+        life = self._spawn(self._live())
+        ending = await self._ended
+        life.cancel()
+        self._announce()
+        await self._door.close()
+        await self._tree.gone()
+        if self._succession.term is None:
+            shutil.rmtree(self._folder.engines / self._engine, ignore_errors=True)
+        if ending.cause == "stopped":
+            log.info("stopped")
+            return 0
+        if self._role != "starting":
+            log.warning("ended (%s): %s", ending.cause, ending.reason)
+            return EXIT_DIED
+        if not ending.transient:
+            write_json(self._failure, ending.reason)
+        log.error("could not start: %s", ending.reason)
+        return EXIT_DIED if ending.transient else EXIT_REFUSED
+
+    async def _live(self) -> None:
+        succession, tree = self._succession, self._tree
+        await succession.park(tree, self._progress)
+        tree.watch_helpers()
+        self._watchdog.started = True
+        self._start_lock.give_up()
+        if not succession.is_unopposed():
+            self._become("shadow")
+            log.info("armed after %.1f s", time.time() - self._started)
+        await succession.win()
+        failover = await succession.take_over(tree)
+        self._become("active")
+        history.record(self._folder, failover)
+        if failover is None:
+            log.info("active after %.1f s", time.time() - self._started)
+        else:
+            log.warning(
+                "took over from %(from)s (%(cause)s): cache %(cache)s, phases in ms %(phases_ms)s",
+                failover,
+            )
+        assert succession.term is not None
+        self._spawn(self._door.open(succession.term, succession.fence.terms))
+        await succession.settle(tree)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run work whose failure ends the engine."""
+
+        def finish(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if task.cancelled() or (error := task.exception()) is None:
+                return
+            if isinstance(error, ShadowError):
+                self._tree.end(Ending("error", str(error), transient=False))
+            elif isinstance(error, TimeoutError):
+                self._tree.end(Ending("hang", f"timed out while {self._phase}"))
+            elif not self._ended.done():
+                log.error("failed while %s", self._phase, exc_info=error)
+                self._tree.end(Ending("error", repr(error)))
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(finish)
+        return task
+
+    def _on_end(self, ending: Ending) -> None:
+        self._loop.call_soon_threadsafe(self._ended.set_result, ending)
+        with suppress(OSError):  # a successor may have cleared our folder already
+            self._succession.step_down(ending)
+
+    def _hear(self, member: Joined, message: Message) -> None:
+        match message["op"]:
+            case "progress":
+                self._progress(message["phase"])
+            case "compiling":
+                self._watchdog.compiling()
+            case "turn":
+                member.device = message["device"]
+                self._spawn(self._give_turn(member))
+
+    async def _give_turn(self, member: Joined) -> None:
+        if self._turn is None:
+            if not self._start_lock.try_take():
+                self._progress("waiting for the other engine to start")
+            self._turn = asyncio.ensure_future(in_thread(self._start_lock.take))
+        self._announce()
+        await self._turn
+        await self._tree.tell(member, "turn")
+
+    def _progress(self, phase: str) -> None:
+        if phase != self._phase:
+            self._phase = phase
+            log.info("%s", phase)
+
+    async def _show_progress(self) -> None:
+        while self._role == "starting":
+            log.info("starting: %s (%.0f s)", self._phase, time.time() - self._started)
+            await asyncio.sleep(PROGRESS_INTERVAL)
+
+    def _become(self, role: str) -> None:
+        self._role, self._phase = role, "parked" if role == "shadow" else "serving"
+        self._announce()
+
+    def _state(self) -> Message:
+        return {
+            "id": self._engine,
+            "role": self._role,
+            "phase": self._phase,
+            "pid": os.getpid(),
+            "started": self._started,
+            "kv": self._succession.kv,
+            "memory": self._succession.memory,
+            "devices": sorted({member.device for member in self._tree.members if member.device}),
+            "closing": self._closing,
+            "ended": self._ended.done(),
+            "since": self._succession.term and self._succession.term.since,
+        }
+
+    def _announce(self) -> None:
+        for watcher in self._watchers:
+            with suppress(OSError):
+                watcher.send(self._state())
+
+    async def _converse(self, channel: Channel) -> None:
+        message, _ = await channel.next()  # a joining process sends its tether, which we hold
+        try:
+            match message.get("op"):
+                case "join":
+                    await self._tree.attend(channel, message)
+                case "watch":
+                    channel.send(self._state())
+                    self._watchers.add(channel)
+                    await channel.readable()
+                case "witness":
+                    self._send_pidfds(channel)
+                case op:
+                    channel.send(await self._answer(op))
+        except ShadowError as error:
+            channel.send(wire.failure(error))
+        finally:
+            self._watchers.discard(channel)
+
+    def _send_pidfds(self, channel: Channel) -> None:
+        pidfds: list[int] = []
+        try:
+            if self._watchdog.started and not self._ended.done():
+                pidfds.extend(os.pidfd_open(member.pid) for member in self._tree.members)
+            channel.send({}, pidfds)
+        finally:
+            wire.close_all(pidfds)
+
+    async def _answer(self, op: object) -> Message:
+        workers = [member.pid for member in self._tree.members if member.device]
+        match op:
+            case "ping":
+                return {}
+            case "status":
+                pids = [os.getpid(), *(process.pid for process in self._tree.processes())]
+                return self._state() | {
+                    "pids": pids,
+                    "device_pids": workers,
+                    "container": container(),
+                    "address": self._spec.listen.url(),
+                }
+            case "access":
+                return {"api_key": self._spec.api_key}
+            case "kill":  # as a crash would: the keeper has to notice for itself
+                killed_at = time.monotonic()
+                os.kill(workers[0], signal.SIGKILL)
+                return {"monotonic": killed_at}
+            case "switchover":
+                await self._hand_over("switchover")
+                return {}
+        raise ShadowError(f"a keeper has no operation {op!r}")
+
+    async def _check_successor(self) -> None:
+        if not any(state["role"] == "shadow" for state in await roster.states(self._folder)):
+            raise ShadowError("no shadow is armed, so nothing can take over")
+
+    async def _wait_for_none(self, kind: str) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_TIMEOUT):
+                while any(counts[kind] for counts in await self._tree.order("in_flight")):
+                    await asyncio.sleep(0.01)
+                return True
+        return False
+
+    async def _hand_over(self, cause: str) -> None:
+        """End the engine at a moment when all that it has in hand can be continued."""
+        if self._role != "active" or self._closing:
+            raise ShadowError(f"{self._engine} is not active, or is already handing over")
+        await self._check_successor()
+        self._closing = True
+        try:
+            self._announce()
+            await asyncio.sleep(0.02)  # for requests that the gateway has already sent
+            if not await self._wait_for_none("fragile"):
+                raise ShadowError(
+                    f"responses that cannot be continued were still open after {DRAIN_TIMEOUT:g} s"
+                )
+            await self._check_successor()
+        except ShadowError:
+            self._closing = False
+            self._announce()
+            raise
+        self._tree.end(Ending(cause, "it was asked to hand over"))
+
+    async def _stop(self, drain: bool) -> None:
+        if self._role == "active":
+            if self._spec.options.join and not self._door.is_own:
+                await asyncio.sleep(0.2)  # a pod's containers are all signalled at once
+                with suppress(ShadowError):
+                    return await self._hand_over("stopped")
+            await self._door.withdraw()
+            if drain:
+                log.info("draining for up to %g s", DRAIN_TIMEOUT)
+                await self._wait_for_none("all")
+        return self._tree.end(Ending("stopped", "it was asked to stop"))
+
+
+async def keep(engine: str) -> int:
+    spec = Spec.take_from_environment()
+    assert spec.options.dir is not None
+    folder = Folder.create(spec.options.dir)
+    door = Door(folder, engine, spec)
+    await door.check()
+    return await Keeper(folder, engine, spec, door).run()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("engine", nargs="?", default=f"engine-{secrets.token_hex(3)}")
+    name = parser.parse_args().engine
+    processes.run(name, keep(name))

@@ -1,0 +1,111 @@
+"""Requests that an engine answers before it parks: to check its weights, and to warm it up."""
+
+import asyncio
+import json
+import math
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+
+from shadow_core.engine.client import BASE
+from shadow_core.errors import ShadowError
+from shadow_core.streams import marks
+
+PROMPTS = (
+    "The lighthouse keeper counted 417 ships before the fog came in, and then",
+    "def merge(left, right):\n    result = []\n    while left and right:\n",
+)
+# Two sound engines differ by rounding, most with FP8 experts. Wrong weights differ by far more.
+LOGPROB_TOLERANCE = 0.3
+MIN_COSINE = 0.99
+
+Answer = dict[str, Any]
+
+
+def agree(ours: Answer, theirs: Answer) -> bool:
+    if ours.keys() != theirs.keys():
+        return False
+    for a, b in zip(ours.get("logprobs", ()), theirs.get("logprobs", ()), strict=True):
+        for one, other in ((a, b), (b, a)):
+            floor = min(other.values())  # a token that is not listed is at most this likely
+            for token, value in one.items():
+                gap = abs(value - other[token]) if token in other else value - floor
+                if not gap <= LOGPROB_TOLERANCE:
+                    return False
+        if not a.keys() & b.keys():
+            return False
+    for a, b in zip(ours.get("vectors", ()), theirs.get("vectors", ()), strict=True):
+        product = sum(x * y for x, y in zip(a, b, strict=True))
+        if not product >= MIN_COSINE * math.hypot(*a) * math.hypot(*b):
+            return False
+    return ours.get("texts") == theirs.get("texts")
+
+
+class Probe:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+        self._model: str | None = None
+        self._prompts = 0
+
+    async def wait_until_up(self, route: str) -> None:
+        while True:
+            with suppress(aiohttp.ClientError):
+                async with self._session.get(BASE + route) as response:
+                    if response.ok:
+                        break
+            await asyncio.sleep(0.1)
+        async with self._session.get(f"{BASE}/v1/models") as response:
+            if not response.ok:
+                raise ShadowError(f"the engine answers /v1/models with {response.status}")
+            self._model = (await response.json())["data"][0]["id"]
+
+    async def answer(self) -> Answer:
+        """One forward pass for each prompt. On scratch KV a second would read junk."""
+        greedy = {"max_tokens": 1, "temperature": 0}
+        refusals = []
+        for kind, route, key, fields in (
+            ("logprobs", "/v1/completions", "prompt", greedy | {"logprobs": 5}),
+            ("texts", "/v1/completions", "prompt", greedy),
+            ("vectors", "/v1/embeddings", "input", {}),
+        ):
+            replies = [await self._post(route, {key: prompt, **fields}) for prompt in PROMPTS]
+            if all(status == 200 for status, _ in replies):
+                with suppress(LookupError, TypeError):
+                    return {kind: [self._extract(kind, json.loads(body)) for _, body in replies]}
+            refusals.append(f"{route}: {replies[-1][0]} {replies[-1][1][:200]!r}")
+        raise ShadowError(
+            f"a shadow cannot be checked: the model answers no probe ({'; '.join(refusals[1:])})"
+        )
+
+    @staticmethod
+    def _extract(kind: str, reply: Any) -> Any:
+        if kind == "vectors":
+            return reply["data"][0]["embedding"][:256]
+        choice = reply["choices"][0]
+        return choice["text"] if kind == "texts" else dict(choice["logprobs"]["top_logprobs"][0])
+
+    async def warm_up(self, *lengths: int) -> None:
+        """Run the paths that a takeover needs, so that none is compiled or imported during one."""
+        await asyncio.gather(*(self._stream(length, n % 2) for n, length in enumerate(lengths)))
+
+    async def _stream(self, length: int, temperature: int) -> None:
+        self._prompts += 1
+        words = " ".join([*f"{self._prompts:04d}", *["the"] * length])
+        fields: Any = {"max_tokens": 4, "temperature": temperature, "stream": True}
+        if temperature:
+            messages = [{"role": "user", "content": words}]
+            route, fields = "/v1/chat/completions", fields | {"messages": messages, "top_p": 0.9}
+        else:
+            route, fields = "/v1/completions", fields | {"prompt": words}
+        _, body = await self._post(route, fields, b"")
+        if notes := marks.split(body)[1]:
+            await self._post(route, fields, notes[0])
+
+    async def _post(self, route: str, fields: Any, notes: bytes | None = None) -> tuple[int, bytes]:
+        body = json.dumps({"model": self._model, **fields}).encode()
+        headers = {"Content-Type": "application/json"}
+        if notes is not None:
+            headers[marks.NOTES_HEADER], body = str(len(notes)), notes + body
+        async with self._session.post(BASE + route, data=body, headers=headers) as response:
+            return response.status, await response.read()

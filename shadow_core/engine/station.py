@@ -1,0 +1,144 @@
+"""The scheduler's side of parking and promotion. All of it runs on the scheduler's thread."""
+
+import mmap
+import queue
+import signal
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from shadow_core.engine.member import TICK, Member
+from shadow_core.engine.pulse import SCHEDULER
+from shadow_core.journal import Changes, Journal, Units
+from shadow_core.memory.backend import round_up
+from shadow_core.memory.lease import Lease
+from shadow_core.wire import Message
+
+# A step gets this much time for each of its tokens, on top of the hang timeout.
+SECONDS_PER_TOKEN = {True: 0.002, False: 0.05}
+
+
+class Cache(Protocol):
+    """An engine's prefix cache."""
+
+    units: int
+    width: int  # of a payload, in 64-bit words
+    journal: Journal | None  # set on promotion: from then on the engine must keep it true
+
+    def clear(self, lineage: str) -> bool:
+        """Forget everything, if the engine is idle. Engines of one lineage must hash alike."""
+
+    def follow(self, changes: Changes) -> None:
+        """Learn what the active engine has cached and dropped."""
+
+    def adopt(self, hot: Units) -> int:
+        """Start to use what was learnt, but none of the hot units. Returns the tokens cached."""
+
+    def release(self) -> None:
+        """The hot units are safe to use now."""
+
+
+class Station:
+    """The plugin calls `turn` on each pass of the engine's loop, which `wake` must cause.
+
+    While parked, `turn` does not return, so nothing can be scheduled onto shared pages.
+    """
+
+    def __init__(
+        self, member: Member, cache: Cache, wake: Callable[[], None], on_gpu: bool
+    ) -> None:
+        self._member, self._cache = member, cache
+        self._per_token = SECONDS_PER_TOKEN[on_gpu]
+        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._journal: Journal | None = None
+        self._lineage = ""
+        self._tokens = 0  # in the steps that the device has in hand
+        self._parked = False
+
+        def rouse() -> None:
+            if not self._parked:
+                wake()
+
+        def dispatch(order: Callable[[], None]) -> None:
+            self._orders.put(order)
+            rouse()
+
+        member.on_tick = rouse
+        member.offer(
+            dispatch,
+            halt=self._halt,
+            open_journal=self._open_journal,
+            resume=self._resume,
+            discard=self._discard,
+            restart=self._restart,
+            release=cache.release,
+        )
+
+    def turn(self, progressed: bool = True) -> None:
+        if progressed:
+            self.allow()
+        while self._parked or not self._orders.empty():
+            try:
+                self._orders.get(timeout=TICK)()
+            except queue.Empty:
+                self._follow()  # so that a takeover has only the last moment's changes to apply
+            self.allow()
+
+    def allow(self, seconds: float = 0) -> None:
+        """The scheduler has made progress, and what comes next may take this much longer."""
+        self._member.pulse.beat(SCHEDULER, seconds + self._tokens * self._per_token)
+
+    def step_issued(self, tokens: int) -> None:
+        self._tokens += tokens
+        self.allow()
+
+    def step_finished(self, tokens: int) -> None:
+        self._tokens -= tokens
+        self.allow()
+
+    def _halt(self, lineage: str) -> bool:
+        self._lineage = lineage
+        self._parked = self._cache.clear(lineage)
+        if threading.current_thread() is threading.main_thread():
+            # A graceful stop would abort the requests that a death lets the shadow continue.
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, signal.SIG_DFL)
+        return self._parked
+
+    def _open_journal(self, device: str, fingerprint: Message) -> None:
+        self.allow(seconds=3600)  # GMS may be restarting
+        lease = Lease(self._member.folder, device, f"journal-{self._lineage}", fingerprint)
+        size = round_up(Journal.size(self._cache.units, self._cache.width))
+        if lease.facts is None:
+            lease.allocate("journal", size, host=True)
+            lease.commit({})
+        memory = mmap.mmap(lease.pages["journal"].fd, size)
+        self._journal = Journal(memory, self._cache.units, self._cache.width)
+        self._follow()
+
+    def _follow(self) -> None:
+        if self._journal is not None and self._journal.valid:
+            changes = self._journal.changes()
+            if len(changes.units):
+                self._cache.follow(changes)
+
+    def _resume(self) -> int | None:
+        """Serve on the kept cache, and say how many tokens it has. None if it cannot be trusted."""
+        if self._journal is None or not self._journal.valid:
+            return None
+        self._follow()
+        kept = self._cache.adopt(self._journal.hot())
+        self._cache.journal = self._journal
+        self._parked = False
+        return kept
+
+    def _discard(self) -> None:
+        if self._journal is not None:
+            self._journal.invalidate()
+        self._cache.clear(self._lineage)
+
+    def _restart(self) -> None:
+        if self._journal is not None:
+            self._journal.format()
+        self._cache.journal = self._journal
+        self._parked = False

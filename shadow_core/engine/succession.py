@@ -1,0 +1,162 @@
+"""The order of an engine's life: start, check, park, wait for the lock, take over."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from shadow_core.engine import client
+from shadow_core.engine.election import Lock, in_thread
+from shadow_core.engine.fence import Fence, Term
+from shadow_core.engine.probe import Probe, agree
+from shadow_core.engine.tree import Ending, Tree
+from shadow_core.errors import ShadowError
+from shadow_core.folder import Folder
+from shadow_core.logs import log
+from shadow_core.memory.backend import HOST
+from shadow_core.settings import Spec
+from shadow_core.streams import changes
+from shadow_core.wire import Message
+
+CHECK_DEADLINE = 900.0
+WAKE_DEADLINE = 60.0
+
+
+class Succession:
+    """Every engine starts as a shadow. The first simply finds the lock free."""
+
+    def __init__(self, folder: Folder, engine: str, spec: Spec) -> None:
+        self._folder, self._engine, self._spec = folder, engine, spec
+        self._session = client.session(folder, engine, spec.api_key)
+        self._lock = Lock(folder.engines)
+        self.fence = Fence(folder, engine)
+        self.term: Term | None = None
+        self.kv = spec.options.kv
+        self.memory: dict[str, int] = {}
+        self._lineage = ""
+        self._quarantined = False
+        self._marks: dict[str, float] = {}
+
+    async def park(self, tree: Tree, progress: Callable[[str], None]) -> None:
+        probe = Probe(self._session)
+        await probe.wait_until_up(self._spec.health_route)
+        progress("checking its answers")
+        async with asyncio.timeout(CHECK_DEADLINE):
+            ranks = sorted(await tree.order("describe"), key=lambda rank: rank["rank"])
+            answer = await probe.answer()
+            if ranks[0]["probe"] is not None and not agree(answer, ranks[0]["probe"]):
+                raise ShadowError(
+                    f"this engine disagrees with the first on a fixed prompt: {answer} "
+                    f"against {ranks[0]['probe']}"
+                )
+            on_gpu = ranks[0]["device"] != HOST
+            for length in (2000, 1100, 600) if on_gpu else ():
+                await probe.warm_up(length)
+            await tree.order("trim")
+            # What these allocate stays cached, so a takeover's first steps need no new memory.
+            await probe.warm_up(*[60] * 16 if on_gpu else (8, 8))
+            _check_hooks(await tree.order("audit"))
+
+            generations = "".join(rank["generation"] for rank in ranks)
+            self._lineage = hashlib.sha256(generations.encode()).hexdigest()[:16]
+            while not all(await tree.order("halt", lineage=self._lineage)):
+                await asyncio.sleep(0.01)
+            held = await tree.order("park_memory", probe=answer)
+            self.memory = {key: sum(rank[key] for rank in held) for key in held[0]}
+            if all(rank["shared"] for rank in ranks):
+                first = {key: ranks[0][key] for key in ("device", "fingerprint")}
+                await tree.order("open_journal", **first)
+            else:
+                self.kv = "deferred"
+        await self.fence.witness()
+
+    def is_unopposed(self) -> bool:
+        return self._lock.try_take()
+
+    async def win(self) -> None:
+        def wait() -> None:
+            self._lock.take()
+            self._marks["election"] = time.monotonic()
+            self.fence.pass_near()
+            self._marks["fence"] = time.monotonic()
+
+        won = asyncio.ensure_future(in_thread(wait))
+        witnessing = asyncio.create_task(self._keep_witnessing())
+        try:
+            await won
+        finally:
+            witnessing.cancel()
+
+    async def _keep_witnessing(self) -> None:
+        while True:
+            await asyncio.sleep(0.5)
+            await self.fence.witness()
+
+    async def take_over(self, tree: Tree) -> Message | None:
+        """Make the engine able to serve. Returns the failover's record, unless it is the first."""
+        earlier = self.fence.terms
+        self.term = Term(self._folder.engines / self._engine, time.monotonic(), bool(earlier))
+        self.term.save()
+        async with asyncio.timeout(WAKE_DEADLINE):
+            kept = None
+            if suspicion := self.fence.suspicion():
+                log.warning("dropping the KV cache: %s", suspicion)
+            elif self.kv == "shared":
+                (kept,) = await tree.order("resume")
+            self._quarantined = kept is not None
+            if kept is None:
+                await self._start_cold(tree)
+            self._marks["kv"] = time.monotonic()
+        await changes.replay(self._folder, self._lineage, self._session)
+        await tree.order("serve", lineage=self._lineage)
+        self._marks["state"] = time.monotonic()
+        if not earlier:
+            return None
+        ending = earlier[-1].ending
+        assert ending is not None
+        began = min(ending.at, self._marks["election"])
+        starts = [began, *self._marks.values()]
+        return {
+            "time": time.time(),
+            "monotonic": began,
+            "from": earlier[-1].home.name,
+            "to": self._engine,
+            "cause": ending.cause,
+            "reason": ending.reason,
+            "cache": "cold" if kept is None else "kept",
+            "cached_tokens": kept or 0,
+            "phases_ms": {
+                phase: round(1000 * (end - start), 2)
+                for (phase, end), start in zip(self._marks.items(), starts, strict=False)
+            },
+        }
+
+    async def _start_cold(self, tree: Tree) -> None:
+        await tree.order("discard")
+        if self.kv == "shared":  # fresh pages need no fence, but these are the dead engine's
+            await self.fence.pass_far()
+        await tree.order("wipe")
+        await tree.order("restart")
+
+    async def settle(self, tree: Tree) -> None:
+        """While serving: wait out the earlier engines, then use the units that they had in hand."""
+        await self.fence.pass_far()
+        if self._quarantined:
+            await tree.order("release")
+        self.fence.forget()
+
+    def step_down(self, ending: Ending) -> None:
+        """Safe on any thread. The engine has been sent SIGKILL."""
+        try:
+            if self.term is not None:
+                replace(self.term, ending=ending).save()
+        finally:
+            self._lock.give_up()
+
+
+def _check_hooks(audits: list[dict[str, str | None]]) -> None:
+    for hook in dict.fromkeys(hook for audit in audits for hook in audit):
+        problems = [audit[hook] or "" for audit in audits if hook in audit]
+        if all(problems):
+            raise ShadowError(min(problems))  # "...hook on" sorts first, and says more

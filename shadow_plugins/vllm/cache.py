@@ -1,0 +1,179 @@
+"""The engine core's loop, and vLLM's block pool as the journal sees it."""
+
+import hashlib
+import os
+import struct
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from shadow_core.engine import member
+from shadow_core.engine.station import Station
+from shadow_core.hooks import Original
+from shadow_core.journal import Changes, Journal, Units
+
+_PAYLOAD = struct.Struct("<I44p")  # tokens in the prefix that the block ends, and its hash
+UTILITY_ALLOWANCE = 600.0  # loading an adapter, or writing a profile
+
+
+class BlockCache:
+    width = _PAYLOAD.size // 8
+
+    def __init__(self, core: Any) -> None:
+        self._core = core
+        self._pool = core.scheduler.kv_cache_manager.block_pool
+        self._block_size = core.vllm_config.cache_config.block_size
+        self.units: int = self._pool.num_gpu_blocks
+        self.journal: Journal | None = None
+        self._quarantine: list[Any] = []
+        # vLLM hashes a block when it schedules the step that will write it, so a hash waits here
+        # for that step's end. A drafter writes later still: by the end of the step after.
+        self._lag = int(core.vllm_config.speculative_config is not None)
+        self._unwritten: dict[int, bytes] = {}
+        self._fresh: list[tuple[int, bytes]] = []
+        self._waiting: deque[tuple[int, list[tuple[int, bytes]]]] = deque()
+        self._issued = self._finished = 0
+
+    def clear(self, lineage: str) -> bool:
+        if self._core.has_work():
+            return False
+        self._agree_on_hashes(lineage)
+        return not self._pool.enable_caching or bool(self._pool.reset_prefix_cache())
+
+    def _agree_on_hashes(self, lineage: str) -> None:
+        """Some versions and algorithms seed their hashes at random in each process."""
+        from vllm.utils.hashing import get_hash_fn_by_name
+        from vllm.v1.core import kv_cache_utils
+
+        if self._pool.enable_caching and "PYTHONHASHSEED" not in os.environ:
+            before = kv_cache_utils.NONE_HASH
+            algorithm = self._core.vllm_config.cache_config.prefix_caching_hash_algo
+            kv_cache_utils.init_none_hash(get_hash_fn_by_name(algorithm))
+            if before != kv_cache_utils.NONE_HASH:
+                kv_cache_utils.NONE_HASH = hashlib.sha256(lineage.encode()).digest()
+
+    def _blocks(self, units: Units) -> list[Any]:
+        blocks = self._pool.blocks
+        return [blocks[unit] for unit in units.tolist() if not blocks[unit].is_null]
+
+    def follow(self, changes: Changes) -> None:
+        pool = self._pool
+        changed = self._blocks(changes.units)
+        pool.touch(changed)
+        for block in changed:
+            if block.block_hash is not None:
+                pool._remove_cached_block_hashes(block)
+        payloads = _PAYLOAD.iter_unpack(changes.payloads.tobytes())
+        for unit, (tokens, key) in zip(changes.kept.tolist(), payloads, strict=True):
+            pool._insert_block_hash(key, pool.blocks[unit], tokens)
+        # A prefix's end is evicted before its start, as when vLLM frees a request.
+        changed.sort(key=lambda block: -(block.block_hash_num_tokens or 0))
+        pool.free_blocks(changed)
+
+    def adopt(self, hot: Units) -> int:
+        self._quarantine = self._blocks(hot)
+        self._pool.touch(self._quarantine)
+        groups = len(self._core.scheduler.kv_cache_config.kv_cache_groups)
+        return int(len(self._pool.cached_block_hash_to_block) * self._block_size // groups)
+
+    def release(self) -> None:
+        self._pool.free_blocks(self._quarantine)
+        self._quarantine = []
+
+    def claim(self, blocks: list[Any]) -> None:
+        if self.journal is not None and blocks:
+            units = [block.block_id for block in blocks]
+            self.journal.claim(units)
+            for unit in units:
+                self._unwritten.pop(unit, None)
+
+    def stage(self, key: bytes, block: Any, tokens: int | None) -> None:
+        if self.journal is not None and tokens and tokens % self._block_size == 0:
+            payload = self._unwritten[block.block_id] = _PAYLOAD.pack(tokens, key)
+            self._fresh.append((block.block_id, payload))
+
+    def forget(self) -> None:
+        if self.journal is not None:
+            self._unwritten.clear()
+            self.journal.forget()
+
+    def step(self, issued: bool, finished: bool) -> None:
+        self._issued += issued
+        self._finished += finished
+        if self._fresh:
+            self._waiting.append((self._issued + self._lag, self._fresh))
+            self._fresh = []
+        while self._waiting and self._waiting[0][0] <= self._finished:
+            staged = self._waiting.popleft()[1]
+            # By identity: the block may have been taken again and given an equal hash since.
+            if written := [
+                (u, payload) for u, payload in staged if self._unwritten.get(u) is payload
+            ]:
+                assert self.journal is not None
+                payloads = np.frombuffer(b"".join(self._unwritten.pop(u) for u, _ in written), "u8")
+                self.journal.publish([u for u, _ in written], payloads.reshape(-1, self.width))
+
+
+_cache: BlockCache | None = None
+_station: Station
+
+
+def run_loop(original: Original, core: Any) -> None:
+    global _cache, _station
+    from vllm.v1.engine import EngineCoreRequestType
+
+    me = member.join()
+    with me.guard():
+        _cache = BlockCache(core)
+        wakeup = (EngineCoreRequestType.WAKEUP, None)
+        on_gpu = core.vllm_config.device_config.device_type == "cuda"
+        _station = Station(me, _cache, lambda: core.input_queue.put_nowait(wakeup), on_gpu)
+        original(core)
+
+
+def handle_request(original: Original, core: Any, kind: Any, request: Any) -> None:
+    if kind.name == "UTILITY":
+        _station.allow(seconds=UTILITY_ALLOWANCE)
+    original(core, kind, request)
+    # With requests running, only a finished step is progress.
+    _station.turn(progressed=kind.name == "UTILITY" or not core.scheduler.running)
+
+
+def schedule(original: Original, *args: Any, **kwargs: Any) -> Any:
+    output = original(*args, **kwargs)
+    if _cache is not None:
+        tokens = output.total_num_scheduled_tokens
+        _cache.step(issued=tokens > 0, finished=False)
+        if tokens:
+            _station.step_issued(tokens)
+    return output
+
+
+def finish_step(original: Original, scheduler: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(scheduler, output, *args, **kwargs)
+    if _cache is not None:
+        tokens = output.total_num_scheduled_tokens
+        _cache.step(issued=False, finished=tokens > 0)
+        if tokens:
+            _station.step_finished(tokens)
+    return result
+
+
+def get_new_blocks(original: Original, *args: Any, **kwargs: Any) -> Any:
+    blocks = original(*args, **kwargs)
+    if _cache is not None:
+        _cache.claim(blocks)
+    return blocks
+
+
+def insert_hash(original: Original, pool: Any, key: bytes, block: Any, num_tokens: Any) -> None:
+    original(pool, key, block, num_tokens)
+    if _cache is not None:
+        _cache.stage(key, block, num_tokens)
+
+
+def reset(original: Original, pool: Any) -> Any:
+    if (done := original(pool)) and _cache is not None:
+        _cache.forget()
+    return done

@@ -1,0 +1,56 @@
+"""In the engine core and workers: a continued request is one that was preempted elsewhere."""
+
+from typing import Any
+
+from shadow_core.errors import ShadowError
+from shadow_core.hooks import Original
+
+TOKENS = "shadow_engine_tokens"  # in a request's extra_args: what it has generated already
+
+
+def _tokens(sampling_params: Any) -> list[int]:
+    extra = sampling_params and sampling_params.extra_args
+    return list(extra.get(TOKENS, ())) if extra else []
+
+
+def restore_request(original: Original, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    request = result[0]
+    if tokens := _tokens(request.sampling_params):
+        request.num_preemptions = 1
+        request.prefill_stats = None
+        if not request.use_structured_output:
+            request.append_output_token_ids(tokens)
+    return result
+
+
+def restore_grammar(original: Original, scheduler: Any, request: Any) -> Any:
+    """Once its grammar is compiled, take it through the tokens as the scheduler first did."""
+    ready = original(scheduler, request)
+    if ready and request.use_structured_output and not request.num_output_tokens:
+        for token in _tokens(request.sampling_params):
+            if not _advance(scheduler.structured_output_manager, request, token):
+                raise ShadowError("a continued request's grammar rejects its own tokens")
+    return ready
+
+
+def _advance(manager: Any, request: Any, token: int) -> bool:
+    if hasattr(manager, "accept_tokens"):
+        request.append_output_token_ids(token)
+        return bool(manager.accept_tokens(request, [token]))
+    manager.should_fill_bitmask(request)  # 0.26: this notes whether the prompt ended the reasoning
+    request.num_computed_tokens = request.num_tokens  # and this tells it which token is new
+    request.append_output_token_ids(token)
+    tokens = manager.should_advance(request) and manager.trim_reasoning_for_advance(
+        request, [token]
+    )
+    request.num_computed_tokens = 0
+    grammar = request.structured_output_request.grammar
+    return not tokens or bool(grammar.accept_tokens(request.request_id, tokens))
+
+
+def restore_runner_state(original: Original, state: Any, *args: Any, **kwargs: Any) -> None:
+    """The first model runner takes every request that is new to it to have no output yet."""
+    if not kwargs.get("output_token_ids"):
+        kwargs["output_token_ids"] = _tokens(kwargs.get("sampling_params"))
+    original(state, *args, **kwargs)

@@ -1,0 +1,54 @@
+"""The API server's start, its routes, and ending the engine at its first fatal error."""
+
+from typing import Any
+
+from shadow_core.engine import member
+from shadow_core.errors import ShadowError
+from shadow_core.hooks import Original
+from shadow_core.streams import frontend
+from shadow_core.streams.changes import Change
+
+_REFUSED = """
+    /sleep /wake_up /pause /resume /collective_rpc /scale_elastic_ep /release_kv_cache_memory
+    /init_weight_transfer_engine /start_weight_update /start_draft_weight_update /update_weights
+    /finish_weight_update /update_weight_version /weight_checker
+    /checkpoint/prepare /checkpoint/restore
+"""
+
+ROUTES = frontend.Routes(
+    continued={"/v1/completions", "/v1/chat/completions"},
+    refused=set(_REFUSED.split()),
+    replayed={
+        "/v1/load_lora_adapter": Change("lora_name"),
+        "/v1/unload_lora_adapter": Change("lora_name", removes=True),
+    },
+)
+
+
+async def run_server(original: Original, args: Any, **options: Any) -> None:
+    me = member.join()
+    # The public address and its TLS are the gateway's.
+    args.uds = me.folder.http_socket(me.engine)
+    args.ssl_keyfile = args.ssl_certfile = args.ssl_ca_certs = None
+    args.enable_ssl_refresh = False
+    with me.guard():
+        try:
+            await original(args, **options)
+        except (OSError, ValueError) as error:  # what vLLM raises for a bad model or option
+            raise ShadowError(f"vLLM: {' '.join(str(error).split())[:1000]}") from None
+
+
+def start_http(original: Original, *args: Any, **kwargs: Any) -> Any:
+    return frontend.start_server(member.join(), ROUTES, original, *args, **kwargs)
+
+
+def guarded(original: Original, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        member.join().fail(error)
+
+
+def propagate_error(_original: Original, _processor: Any, error: Exception) -> None:
+    """vLLM would send each client an error. A death lets the shadow continue them."""
+    member.join().fail(error)

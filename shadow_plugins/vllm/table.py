@@ -1,0 +1,62 @@
+"""Every hook inside a vLLM engine. `command.CHECKED` has the versions they were checked against."""
+
+from shadow_core.hooks import Hook, Hooks
+from shadow_plugins.vllm import cache, command, resume, server, streams, worker
+
+_CORE = "vllm.v1.engine.core"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+_POOL = "vllm.v1.core.block_pool:BlockPool"
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
+_LOADERS = "vllm.model_executor.model_loader"
+_OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
+
+HOOKS = Hooks(
+    "vllm",
+    command.CHECKED,
+    [
+        # The API server.
+        Hook("vllm.entrypoints.cli.serve:run_server", server.run_server),
+        Hook("uvicorn.server:Server.startup", server.start_http, ("self", "sockets")),
+        Hook("vllm.v1.engine.async_llm:AsyncLLM.generate", streams.generate, fires=False),
+        Hook("vllm.v1.engine.async_llm:AsyncLLM.add_request", streams.add_request),
+        Hook("vllm.v1.engine.core_client:AsyncMPClient.add_request_async", streams.submit),
+        Hook(f"{_OUTPUTS}.process_outputs", streams.record, ("self", "engine_core_outputs")),
+        Hook(f"{_OUTPUTS}.propagate_error", server.propagate_error, fires=False),
+        # The engine core.
+        Hook(f"{_CORE}:EngineCore._initialize_kv_caches", server.guarded),
+        Hook(f"{_CORE}:EngineCoreProc.run_busy_loop", cache.run_loop),
+        Hook(f"{_CORE}:EngineCoreProc._handle_client_request", cache.handle_request),
+        Hook(f"{_CORE}:EngineCore.preprocess_add_request", resume.restore_request),
+        Hook(f"{_SCHEDULER}.schedule", cache.schedule),
+        Hook(f"{_SCHEDULER}.update_from_output", cache.finish_step, ("self", "scheduler_output")),
+        Hook(
+            f"{_SCHEDULER}._try_promote_blocked_waiting_request"
+            f"|{_SCHEDULER}._handle_blocked_waiting_request",
+            resume.restore_grammar,
+            ("self", "request"),
+            fires=False,
+        ),
+        Hook(f"{_POOL}.get_new_blocks", cache.get_new_blocks, fires=False),
+        Hook(
+            f"{_POOL}._insert_block_hash",
+            cache.insert_hash,
+            ("self", "block_hash_with_group_id", "block", "num_tokens"),
+            fires=False,
+        ),
+        Hook(f"{_POOL}.reset_prefix_cache", cache.reset, fires=False),
+        # Each rank's worker.
+        Hook(f"{_WRAPPER}.init_device", worker.init_device),
+        Hook("vllm.v1.worker.gpu_worker:request_memory", worker.request_memory, fires=False),
+        Hook(f"{_LOADERS}.base_loader:BaseModelLoader.load_model", worker.load_model),
+        Hook(
+            f"{_LOADERS}.default_loader:DefaultModelLoader.load_weights",
+            worker.load_weights,
+            ("self", "model", "model_config"),
+            fires=False,
+        ),
+        Hook(f"{_WORKER}.initialize_from_config", worker.allocate_kv, ("self", "kv_cache_config")),
+        Hook(f"{_WORKER}.execute_model", server.guarded),
+        Hook(f"{_WORKER}.sample_tokens", server.guarded, fires=False),
+    ],
+)

@@ -1,0 +1,124 @@
+"""Each rank's weights and KV memory."""
+
+import copy
+import functools
+from typing import TYPE_CHECKING, Any
+
+from shadow_core.engine import member
+from shadow_core.errors import ShadowError
+from shadow_core.hooks import Hook, Original
+
+if TYPE_CHECKING:
+    from shadow_core.memory.rank import Rank
+
+# The kinds of cache whose full blocks never change, and are all that a prefix hit needs.
+_KEEPABLE = {"FullAttentionSpec", "MLAAttentionSpec", "SlidingWindowSpec"}
+
+_rank: "Rank"
+
+
+def _fingerprint(config: Any) -> dict[str, Any]:
+    from shadow_core.memory.rank import checkpoint_stamp
+    from shadow_plugins.vllm.table import HOOKS
+
+    model, cache, draft = config.model_config, config.cache_config, config.speculative_config
+    return {
+        "engine": HOOKS.engine,
+        "model": model.model,
+        "revision": getattr(model.hf_config, "_commit_hash", None) or model.revision,
+        "checkpoint": checkpoint_stamp(model.model),
+        "overrides": repr(model.hf_overrides) if isinstance(model.hf_overrides, dict) else None,
+        "dtype": str(model.dtype),
+        "quantization": model.quantization,
+        "load format": str(config.load_config.load_format),
+        "tensor parallel size": config.parallel_config.tensor_parallel_size,
+        "expert parallel": config.parallel_config.enable_expert_parallel,
+        "KV dtype": cache.cache_dtype,
+        "block size": cache.block_size,
+        "attention backend": str(config.attention_config.backend),
+        "prefix hash": cache.enable_prefix_caching and cache.prefix_caching_hash_algo,
+        "speculation": draft and f"{draft.method} {draft.model} {draft.num_speculative_tokens}",
+    }
+
+
+def init_device(original: Original, wrapper: Any) -> None:
+    global _rank
+    import torch
+    from vllm.platforms import current_platform
+
+    from shadow_core.memory.rank import Rank
+    from shadow_core.memory.tensors import device_name
+    from shadow_plugins.vllm import resume
+    from shadow_plugins.vllm.table import HOOKS
+
+    worker, me = wrapper.worker, member.join()
+    with me.guard():
+        device = torch.device(current_platform.device_type)
+        if device.type == "cuda":
+            if ids := worker.parallel_config.assigned_physical_gpu_ids:
+                from vllm.platforms.interface import set_assigned_physical_gpu_ids
+
+                set_assigned_physical_gpu_ids(ids)
+            index = current_platform.logical_device_id_to_visible_device_id(worker.local_rank)
+            device = torch.device("cuda", index)
+        _rank = Rank(me, device_name(device), worker.rank, _fingerprint(worker.vllm_config))
+        original(wrapper)
+        if device_name(worker.device) != _rank.device:
+            raise ShadowError(f"vLLM chose {worker.device}, but our pages are on {device}")
+        worker.determine_available_memory = functools.partial(
+            _kv_budget, worker, worker.determine_available_memory
+        )
+        if not getattr(worker, "use_v2_model_runner", True):
+            target = "vllm.v1.worker.gpu_input_batch:CachedRequestState.__init__"
+            HOOKS.require(Hook(target, resume.restore_runner_state))
+
+
+def request_memory(original: Original, snapshot: Any, *args: Any, **kwargs: Any) -> Any:
+    """vLLM refuses to start beside a full GPU, which is where every shadow starts."""
+    roomy = copy.copy(snapshot)
+    roomy.free_memory = snapshot.total_memory
+    requested = original(roomy, *args, **kwargs)
+    if _rank.first and not args[0].kv_cache_memory_bytes:
+        _rank.require_free(requested, "--gpu-memory-utilization")
+    return requested
+
+
+def load_model(original: Original, *args: Any, **kwargs: Any) -> Any:
+    with member.join().guard():
+        return _rank.load(lambda: original(*args, **kwargs))
+
+
+def load_weights(original: Original, loader: Any, model: Any, model_config: Any) -> None:
+    # Quantised loaders and draft models keep Python values that come from what they read.
+    plain = model_config.quantization is None and model_config.runner_type != "draft"
+    _rank.read_checkpoint(lambda: original(loader, model, model_config), only_copies=plain)
+
+
+def _kv_budget(worker: Any, measure: Original) -> int:
+    config = worker.cache_config
+    budget = _rank.kv_budget(measure, fixed=bool(config.kv_cache_memory_bytes))
+    if not _rank.first:
+        config.kv_cache_memory_bytes = budget
+        measure()  # with the size given, it only compiles and runs the model once
+    return budget
+
+
+def _unkeepable(kv_cache_config: Any) -> str | None:
+    groups = [group.kv_cache_spec for group in kv_cache_config.kv_cache_groups]
+    specs = [s for group in groups for s in getattr(group, "kv_cache_specs", {0: group}).values()]
+    if others := sorted({type(spec).__name__ for spec in specs} - _KEEPABLE):
+        return f"a cache of kind {', '.join(others)} cannot be kept safely"
+    if len({spec.block_size for spec in specs}) > 1:
+        return "a cache whose layers have different block sizes cannot be kept safely"
+    return None
+
+
+def allocate_kv(original: Original, worker: Any, kv_cache_config: Any) -> None:
+    sizes = {tensor.size for tensor in kv_cache_config.kv_cache_tensors}
+    if not sizes:  # an encoder
+        return original(worker, kv_cache_config)  # type: ignore[no-any-return]
+    with (
+        member.join().guard(),
+        _rank.kv_allocation(sizes.__contains__, _unkeepable(kv_cache_config)),
+    ):
+        original(worker, kv_cache_config)

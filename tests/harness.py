@@ -1,0 +1,212 @@
+"""Starting workers and looking at them from outside, as an operator would."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from shadow_core.cli import status
+from shadow_core.errors import ShadowError
+from shadow_core.folder import Folder
+
+ROOT = Path(__file__).parent.parent
+STANDIN = [sys.executable, "-m", "tests.standin"]
+CLI = [sys.executable, "-m", "shadow_core.cli"]
+_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def wait_for(condition, what="a condition", timeout=30):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+def is_alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def cli(*args, **options):
+    command = [*CLI, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT, **options)
+
+
+def request(url, body=None, headers=None, method=None, timeout=300):
+    """The open response, whatever its status."""
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    headers = {"Content-Type": "application/json", **(headers or {})}
+    try:
+        return _opener.open(
+            urllib.request.Request(url, data, headers, method=method), None, timeout
+        )
+    except urllib.error.HTTPError as error:
+        return error
+
+
+def answers(url):
+    with suppress(OSError), request(url, timeout=5) as response:
+        return response.status == 200
+    return False
+
+
+class Process:
+    """A command whose output goes to a file."""
+
+    def __init__(self, command, log, env=None):
+        self.log_path = Path(log)
+        with self.log_path.open("ab") as output:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                stdout=output,
+                stderr=output,
+                cwd=ROOT,
+                env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (env or {}),
+            )
+        self.pid = self.process.pid
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def family(self):
+        with suppress(psutil.NoSuchProcess):
+            return [self.pid, *(p.pid for p in psutil.Process(self.pid).children(recursive=True))]
+        return []
+
+    def stop(self, number=signal.SIGKILL, timeout=60):
+        """Signal it, and check that it leaves no process."""
+        family = self.family() if self.process.poll() is None else []
+        self.process.send_signal(number)
+        code = self.process.wait(timeout)
+        wait_for(lambda: not any(map(is_alive, family)), "the processes to end")
+        return code
+
+
+class View:
+    """A worker, by its folder and its address."""
+
+    patience = 30
+
+    def __init__(self, folder, port):
+        self.folder, self.port, self.url = Path(folder), port, f"http://127.0.0.1:{port}"
+        self._opened = None
+
+    def status(self):
+        try:
+            self._opened = self._opened or Folder(self.folder)
+        except ShadowError:
+            return {"engines": [], "gms": [], "gateway": None, "failovers": 0}
+        return asyncio.run(status.gather(self._opened))
+
+    def engine(self, role):
+        return next((e for e in self.status()["engines"] if e["role"] == role), None)
+
+    def check_alive(self):
+        pass
+
+    def wait_for_role(self, role, other_than=None):
+        def found():
+            self.check_alive()
+            time.sleep(self.patience / 2000)
+            return (engine := self.engine(role)) and engine["id"] != other_than and engine
+
+        return wait_for(found, f"an engine to be {role}", self.patience)
+
+    def armed(self):
+        """The active engine, once a shadow is parked behind it."""
+        self.wait_for_role("active")
+        self.wait_for_role("shadow")
+        return self.wait_for_role("active")
+
+    def kill(self, which=lambda engine: engine["device_pids"][0], number=signal.SIGKILL):
+        """Kill a process of the active engine, and return its successor."""
+        victim = self.engine("active")
+        os.kill(which(victim), number)
+        return self.wait_for_role("active", other_than=victim["id"])
+
+    def last_failover(self):
+        return self.status()["last_failovers"][-1]
+
+    def json(self, route, body=None, **options):
+        with request(self.url + route, body, **options) as response:
+            assert response.status < 300, response.read()
+            return json.loads(response.read() or "null")
+
+    def complete(self, prompt, count=8, **fields):
+        return self.json("/v1/completions", {"prompt": prompt, "max_tokens": count, **fields})
+
+    def metrics(self):
+        lines = request(f"{self.url}/metrics").read().decode().splitlines()
+        samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+        return {name: float(value) for name, value in samples}
+
+
+class Worker(View, Process):
+    def __init__(self, command, home, env=None, port=None, patience=30):
+        home.mkdir(exist_ok=True)
+        View.__init__(self, home / "worker", port or free_port())
+        flags = ["--port", self.port, "--shadow-engine", "--shadow-dir", self.folder]
+        Process.__init__(self, [*command, *flags], home / "worker.log", env)
+        self.patience = patience
+
+    def check_alive(self):
+        assert self.process.poll() is None, self.log[-6000:]
+
+
+class Stream(threading.Thread):
+    """A streamed request, read in the background."""
+
+    def __init__(self, url, body, route="/v1/completions"):
+        super().__init__(daemon=True)
+        self.target = url + route, {"stream": True, **body}
+        self.events, self.status, self.done, self.broken = [], None, False, None
+        self.start()
+
+    def run(self):
+        try:
+            with request(*self.target) as response:
+                self.status = response.status
+                for line in response:
+                    assert not line.startswith(b":shadow")
+                    self.done = self.done or line == b"data: [DONE]\n"
+                    if line.startswith((b"data: {", b"{")):
+                        self.events.append(json.loads(line.removeprefix(b"data: ")))
+        except Exception as error:
+            self.broken = error
+
+    def after(self, count, timeout=120):
+        wait_for(lambda: len(self.events) >= count or not self.is_alive(), "events", timeout)
+        return self
+
+    def finished(self, timeout=300):
+        self.join(timeout)
+        assert not self.is_alive()
+        assert self.broken is None
+        return self
+
+    @property
+    def error(self):
+        return next((event["error"] for event in self.events if "error" in event), None)
+
+    def text(self, index=0):
+        choices = (choice for event in self.events for choice in event.get("choices", ()))
+        return "".join(choice["text"] for choice in choices if choice["index"] == index)

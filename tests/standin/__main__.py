@@ -1,0 +1,31 @@
+import argparse
+import os
+
+from shadow_core import launch, settings
+from shadow_core.hooks import Hooks
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--model", default="standin")
+parser.add_argument("--host", default="127.0.0.1")
+parser.add_argument("--port", type=int, default=0)
+parser.add_argument("--step", type=float, default=0.004, help="seconds for each token")
+parser.add_argument("--quirks", default="/nonexistent")
+parser.add_argument("--hook", action="append", default=[], help="one more function to hook")
+parser.add_argument("--cuda", action="store_true")
+for name in ("uds", "api-key", "ssl-certfile", "ssl-keyfile"):
+    parser.add_argument(f"--{name}")
+settings.add_flags(parser)
+args = parser.parse_args()
+
+if settings.MEMBER_VARIABLE in os.environ:
+    from tests.standin import server
+
+    server.main(vars(args))
+else:
+    with settings.refusals():
+        listen = settings.Listen(
+            args.host, args.port, args.uds, args.ssl_certfile, args.ssl_keyfile
+        )
+        hooks = Hooks("shadow-engine", [], [])
+        hooks.checked = [hooks.version]
+        launch.become_worker(hooks, settings.Options.from_flags(args), listen, args.api_key)

@@ -1,0 +1,190 @@
+"""The stand-in's second process. Prompts that start with `!` make it fail in various ways."""
+
+import ctypes
+import json
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+from shadow_core.engine import member
+from shadow_core.engine.station import Station
+from shadow_core.hooks import Hooks
+from shadow_core.memory.arena import Arena
+from shadow_core.memory.backend import HOST, PAGE, open_backend
+from shadow_core.memory.lease import Lease
+from shadow_core.memory.rank import Rank
+from tests.standin import model
+
+BLOCKS = 4096
+
+
+def words(address, count):
+    return np.ctypeslib.as_array((ctypes.c_int64 * count).from_address(address))
+
+
+class Device:
+    """Host memory. Each KV block holds the chain's state after the block's last token."""
+
+    def __init__(self, me, args):
+        fingerprint = {"model": args["model"]}
+        self.rank = Rank(me, HOST, 0, fingerprint)
+        lease = Lease(me.folder, HOST, "key", fingerprint | {"--shadow-kv": me.kv})
+        writer, arena = lease.facts is None, Arena(open_backend(HOST))
+        fd = lease.allocate("key", PAGE) if writer else lease.pages["key"].fd
+        arena.map(arena.take(PAGE), PAGE, fd, writable=writer)
+        self.weights = words(arena.base, 1)
+        if writer:
+            self.weights[0] = model.KEY
+            lease.commit({})
+        self.kv = words(self.rank.kv.take(BLOCKS * 8), BLOCKS)
+
+    def key(self):
+        return int(self.weights[0])
+
+    def promoted(self, cache):
+        pass
+
+    def command(self, cache, text):
+        pass
+
+
+class Cache:
+    units, width, journal = BLOCKS, 1, None
+
+    def __init__(self, device):
+        self.device, self.busy = device, False
+        self.clear("")
+
+    def clear(self, lineage):
+        if not self.busy:
+            self.free = dict.fromkeys(range(BLOCKS))  # block: the prefix that it holds
+            self.blocks, self.quarantine = {}, []
+        return not self.busy
+
+    def drop(self, block):
+        if self.blocks.get(prefix := self.free.pop(block, None)) == block:
+            del self.blocks[prefix]
+
+    def follow(self, changes):
+        for block in changes.units.tolist():
+            self.drop(block)
+            self.free[block] = None
+        for block, (prefix,) in zip(changes.kept.tolist(), changes.payloads.tolist(), strict=True):
+            self.free[block], self.blocks[prefix] = prefix, block
+
+    def adopt(self, hot):
+        self.quarantine = hot.tolist()
+        for block in self.quarantine:
+            self.drop(block)
+        self.free = dict(sorted(self.free.items(), key=lambda item: item[1] is not None))
+        self.device.promoted(self)
+        return len(self.blocks) * model.BLOCK
+
+    def release(self):
+        self.free = dict.fromkeys(self.quarantine) | self.free
+        self.device.command(self, "!released")
+        self.quarantine = []
+
+    def claim(self):
+        self.drop(block := next(iter(self.free)))
+        if self.journal:
+            self.journal.claim([block])
+        return block
+
+    def store(self, prefix, state):
+        block = self.claim()
+        self.device.kv[block] = state
+        if self.journal:
+            self.journal.publish([block], np.array([[prefix]], np.uint64))
+        self.free[block], self.blocks[prefix] = prefix, block
+
+
+def generate(cache, key, request):
+    """Yields each new token, with the number of tokens that were cache hits."""
+    tokens = request["prompt"] + request["generated"]
+    state = prefix = done = 0
+    for start in range(0, len(tokens) - model.BLOCK + 1, model.BLOCK):
+        longer = hash((prefix, *tokens[start : start + model.BLOCK])) % 2**63
+        if longer not in cache.blocks:
+            break
+        prefix, state, done = longer, int(cache.device.kv[cache.blocks[longer]]), done + model.BLOCK
+    cached = done
+    while True:
+        while done < len(tokens):
+            state = model.step(state, tokens[done], key)
+            done += 1
+            if done % model.BLOCK == 0:
+                prefix = hash((prefix, *tokens[done - model.BLOCK : done])) % 2**63
+                cache.store(prefix, state)
+        tokens.append(model.choose(state, request["choice"]))
+        yield tokens[-1], cached
+
+
+def misbehave(station, text):
+    if text == "!crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif text == "!hang":
+        time.sleep(3600)
+    elif text == "!illegal":
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    elif text == "!oom":
+        raise RuntimeError("CUDA out of memory")
+    elif text == "!prefill":
+        station.step_issued(100)
+        time.sleep(4)
+        station.step_finished(100)
+    elif text == "!compile":
+        spin = "import time\nend = time.time() + 5\nwhile time.time() < end: pass"
+        subprocess.run([sys.executable, "-c", spin], check=True)
+
+
+def main(args, link):
+    member.install(Hooks("shadow-engine", [], []))
+    me = member.join()
+    with me.guard():
+        if args["cuda"]:
+            from tests.standin.cuda import CudaDevice
+
+            device = CudaDevice(me, args)
+        else:
+            device = Device(me, args)
+        # A test changes later engines' behaviour by writing this file.
+        quirk = Path(args["quirks"]).read_text() if Path(args["quirks"]).is_file() else ""
+        if quirk == "fail":
+            raise RuntimeError("told to fail")
+        cache, inbox, running = Cache(device), queue.SimpleQueue(), {}
+        station = Station(me, cache, lambda: inbox.put({}), on_gpu=False)
+        threading.Thread(
+            target=lambda: [inbox.put(json.loads(line)) for line in link.makefile()], daemon=True
+        ).start()
+        link.sendall(b"[]\n")
+        while True:
+            while not running or not inbox.empty():
+                request = inbox.get()
+                if "prompt" in request:
+                    text = bytes(request["prompt"]).decode()
+                    if text.startswith("!") and not Path(args["quirks"] + text).exists():
+                        if text.endswith(" once"):
+                            Path(args["quirks"] + text).touch()
+                        misbehave(station, text.removesuffix(" once"))
+                        device.command(cache, text)
+                    key = device.key() + (quirk == "wrong")
+                    running[request["id"]] = generate(cache, key, request)
+                running.pop(request.get("abort"), None)
+                cache.busy = bool(running)
+                station.turn()
+            time.sleep(args["step"])
+            link.sendall(json.dumps([[id, *next(g)] for id, g in running.items()]).encode() + b"\n")
+            station.allow()
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))

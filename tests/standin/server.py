@@ -1,0 +1,187 @@
+"""The stand-in's HTTP process, in the shape of an OpenAI server."""
+
+import asyncio
+import functools
+import itertools
+import json
+import socket
+import subprocess
+import sys
+import time
+import uuid
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.routing import Route, WebSocketRoute
+
+from shadow_core.engine import member
+from shadow_core.hooks import Hook, Hooks
+from shadow_core.streams import frontend, transcript
+from shadow_core.streams.changes import Change
+from tests.standin import model
+
+ROUTES = frontend.Routes(
+    continued={"/v1/completions"},
+    refused={"/sleep"},
+    replayed={"/load": Change("name"), "/unload": Change("name", removes=True)},
+)
+
+
+class Server:
+    def __init__(self, args):
+        self.args, self.queues, self.ids, self.adapters = args, {}, itertools.count(), set()
+
+    async def listen_to_scheduler(self, reader):
+        while line := await reader.readline():
+            for id, *output in json.loads(line):
+                if id in self.queues:
+                    self.queues[id].put_nowait(output)
+
+    async def tokens(self, prompt, choice, generated, count):
+        id, queue = next(self.ids), asyncio.Queue()
+        self.queues[id] = queue
+        request = {"prompt": model.tokenize(prompt), "generated": generated, "choice": choice}
+        self.writer.write(json.dumps({"id": id, **request}).encode() + b"\n")
+        try:
+            for _ in range(count - len(generated)):
+                yield await queue.get()
+        finally:
+            del self.queues[id]
+            self.writer.write(b'{"abort": %d}\n' % id)
+
+    async def outputs(self, record, choice, body):
+        """Yields (tokens so far, new tokens, cached), and the steps behind them."""
+        generated = []
+        for steps in record.past(choice, merge=body.get("merge", True)) if record else ():
+            new = [token for step in steps for token in step["tokens"]]
+            generated += new
+            yield (len(generated), new, 0), None
+        live = self.tokens(body["prompt"], choice, list(generated), body["max_tokens"])
+        try:
+            async for token, cached in live:
+                generated.append(token)
+                yield (len(generated), [token], cached), [{"index": 0, "tokens": [token]}]
+        finally:
+            await live.aclose()
+
+    async def completions(self, request):
+        body, record = await request.json(), transcript.current.get()
+        key = self.args["api_key"]
+        if key and request.headers.get("Authorization") != f"Bearer {key}":
+            return JSONResponse({"error": "Unauthorized"}, 401)
+        head = {"id": f"cmpl-{uuid.uuid4().hex}", "created": time.monotonic_ns()}
+        sources = [self.outputs(record, choice, body) for choice in range(body.get("n", 1))]
+        if body.get("stream"):
+            events = self.events(record, sources, head, body["max_tokens"])
+            return StreamingResponse(events, media_type="text/event-stream")
+        choices, made = [], 0
+        for index, source in enumerate(sources):
+            tokens = []
+            async for (_, new, cached), steps in source:  # noqa: B007
+                tokens += new
+                made += bool(steps)
+                if record and steps:
+                    record.record(index, steps)
+            choices.append({"index": index, "text": model.detokenize(tokens)})
+        usage = {"cached_tokens": cached, "made_here": made}
+        return JSONResponse(head | {"choices": choices, "usage": usage}, headers={"X-Made": "here"})
+
+    async def events(self, record, sources, head, count):
+        async def plain(source):
+            async for output, _ in source:
+                yield output
+
+        relays = [record.relay(n, s) if record else plain(s) for n, s in enumerate(sources)]
+        waits = {asyncio.ensure_future(anext(relay, None)): n for n, relay in enumerate(relays)}
+        try:
+            while waits:
+                for done in (await asyncio.wait(waits, return_when="FIRST_COMPLETED"))[0]:
+                    index = waits.pop(done)
+                    if done.result() is not None:
+                        waits[asyncio.ensure_future(anext(relays[index], None))] = index
+                        total, new, _ = done.result()
+                        choices = [{"index": index, "text": model.detokenize(new)}]
+                        yield f"data: {json.dumps(head | {'choices': choices})}\n\n"
+                        if total == count:  # a second event from one output
+                            choices = [{"index": index, "text": "", "finish_reason": "length"}]
+                            yield f"data: {json.dumps(head | {'choices': choices})}\n\n"
+            yield "data: [DONE]\n\n"
+        finally:
+            for wait in waits:
+                wait.cancel()
+
+    async def uncontinued(self, request):
+        count = (await request.json())["max_tokens"]
+
+        async def events():
+            async for token, _ in self.tokens("other", 0, [], count):
+                yield f'data: {{"token": {token}'
+                yield "}\n\n"
+
+        return StreamingResponse(events(), media_type="text/event-stream")
+
+    async def embeddings(self, request):
+        text = (await request.json())["input"]
+        vector = [token async for token, _ in self.tokens(text, 0, [], 50)]
+        return JSONResponse({"data": [{"embedding": vector}]})
+
+    async def change(self, request):
+        name = (await request.json())["name"]
+        (self.adapters.add if request.url.path == "/load" else self.adapters.discard)(name)
+        return Response()
+
+    async def state(self, request):
+        return JSONResponse({"running": len(self.queues), "adapters": sorted(self.adapters)})
+
+    async def echo(self, request):
+        seen = {
+            "headers": request.headers.items(),
+            "body": (await request.body()).decode("latin-1"),
+        }
+        seen |= {"target": request.scope["raw_path"].decode(), "query": request.url.query}
+        return JSONResponse(
+            seen | {"client": request.client.host, "scheme": request.url.scheme}, 201
+        )
+
+    async def socket(self, websocket):
+        await websocket.accept()
+        async for text in websocket.iter_text():
+            await websocket.send_text(text.upper())
+
+    async def serve(self):
+        me = member.join()
+        ours, theirs = socket.socketpair()
+        command = [sys.executable, "-m", "tests.standin.scheduler", json.dumps(self.args)]
+        subprocess.Popen([*command, str(theirs.fileno())], pass_fds=[theirs.fileno()])
+        self.helper = subprocess.Popen(["sleep", "86400"])  # a process that never joins
+        reader, self.writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
+        await reader.readline()
+        self.listening = asyncio.create_task(self.listen_to_scheduler(reader))
+        models = JSONResponse({"data": [{"id": self.args["model"]}]})
+        routes = [
+            Route("/health", Response()),
+            Route("/metrics", PlainTextResponse("standin_up 1\n")),
+            Route("/v1/models", models),
+            Route("/state", self.state),
+            Route("/v1/completions", self.completions, methods=["POST"]),
+            Route("/v1/responses", self.uncontinued, methods=["POST"]),
+            Route("/v1/embeddings", self.embeddings, methods=["POST"]),
+            Route("/load", self.change, methods=["POST"]),
+            Route("/unload", self.change, methods=["POST"]),
+            Route("/echo/{rest:path}", self.echo, methods=["GET", "PUT"]),
+            WebSocketRoute("/socket", self.socket),
+        ]
+        config = uvicorn.Config(Starlette(routes=routes), log_level="warning")
+        with me.guard():
+            await uvicorn.Server(config).serve()
+
+
+def main(args):
+    def start(*args, **kwargs):
+        return functools.partial(frontend.start_server, member.join(), ROUTES)(*args, **kwargs)
+
+    hooks = [Hook("uvicorn.server:Server.startup", start)]
+    hooks += [Hook(target, lambda original: original()) for target in args["hook"]]
+    member.install(Hooks("shadow-engine", [], hooks))
+    asyncio.run(Server(args).serve())
