@@ -27,5 +27,5 @@ def through_a_kill(results: dict[str, Any], path: Path) -> None:
         axis.set(title=title, xlabel="seconds since SIGKILL", xlim=(edges[0], edges[-1]))
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].set_ylabel("tokens a second, all clients")
-    figure.suptitle(f"{results['hardware']}. Note the two time scales.", fontsize=9)
+    figure.suptitle(f"{stock['hardware']}. Note the two time scales.", fontsize=9)
     figure.savefig(path, dpi=130)

@@ -3,7 +3,7 @@
     python -m benchmarks.takeover --out results -- vllm serve MODEL --enable-prompt-tokens-details
 
 Prompts are random token ids, sent as text where `--words` gives a format for them. Results go to
-OUT/NAME.json after every step, and OUT/NAME.png shows tokens per second through a kill.
+OUT/NAME-*.json after every step, and OUT/NAME.png shows tokens per second through a kill.
 """
 
 import argparse
@@ -26,7 +26,7 @@ import uvloop
 
 from shadow_core.cli import status
 from shadow_core.cli.load import Stream
-from shadow_core.folder import Folder
+from shadow_core.folder import Folder, read_json, write_json
 from shadow_core.processes import Child
 
 Result = dict[str, Any]
@@ -178,6 +178,7 @@ async def parked_cpu(folder: Folder, seconds: float) -> float:
         files = (f for pid in shadow["pids"] for f in Path(f"/proc/{pid}/task").glob("*/schedstat"))
         return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
+    await asyncio.sleep(2)  # engines spin for a moment after their last request
     before = used()
     await asyncio.sleep(seconds)
     return 100 * (used() - before) / seconds
@@ -237,8 +238,7 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[None]:
     await armed(server, folder)
     result["status"] = await status.gather(folder)
     if args.rounds:
-        result["parked_cpu_idle"] = await parked_cpu(folder, 3)
-        busy = asyncio.create_task(parked_cpu(folder, 8))
+        busy = asyncio.create_task(parked_cpu(folder, 10))
         result["throughput"] = await server.throughput()
         result["parked_cpu_loaded"] = await busy
     result["kills"] = []
@@ -255,6 +255,7 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[None]:
     yield
     if args.rounds:  # what the GPU gets back when a parked shadow goes is what it cost
         await armed(server, folder)
+        result["parked_cpu_idle"] = await parked_cpu(folder, 3)
         (parked,) = (e for e in (await status.gather(folder))["engines"] if e["role"] == "shadow")
         with_shadow = gpu_gib()
         os.kill(parked["pid"], signal.SIGKILL)
@@ -291,22 +292,22 @@ def summary(results: Result) -> Result:
 
 async def main(args: argparse.Namespace) -> None:
     args.out.mkdir(parents=True, exist_ok=True)
-    path = args.out / f"{args.name}.json"
-    results: Result = json.loads(path.read_text()) if path.exists() else {}
     gpus = nvidia_smi("--query-gpu=name,driver_version")
-    results |= {"command": args.command, "hardware": ", driver ".join(gpus[0]) if gpus else "CPU"}
+    setting = {"command": args.command, "hardware": ", driver ".join(gpus[0]) if gpus else "CPU"}
+    paths = {half: args.out / f"{args.name}-{half.__name__}.json" for half in (stock, shadow)}
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        for part in (stock, shadow):
-            if args.only in (None, part.__name__):
-                results[part.__name__] = {}
-                async for _ in part(Server(args, session), results[part.__name__]):
-                    path.write_text(json.dumps(results))
+        for half, path in paths.items():
+            if args.only in (None, half.__name__):
+                result: Result = dict(setting)
+                async for _ in half(Server(args, session), result):
+                    write_json(path, result)
+    results = {half.__name__: read_json(path) or {} for half, path in paths.items()}
     print(json.dumps(summary(results), indent=1))
-    if results.keys() >= {"stock", "shadow"}:
+    if results["stock"].get("timeline") and results["shadow"].get("kills"):
         from benchmarks.plot import through_a_kill
 
-        through_a_kill(results, path.with_suffix(".png"))
+        through_a_kill(results, args.out / f"{args.name}.png")
 
 
 if __name__ == "__main__":
@@ -315,7 +316,7 @@ if __name__ == "__main__":
     add("command", nargs="+", help="the stock engine's command, without --host and --port")
     add("--out", type=Path, default=Path("results"))
     add("--name", default="takeover")
-    add("--only", choices=["stock", "shadow"], help="run one half, and keep the other's results")
+    add("--only", choices=["stock", "shadow", "report"], help="the other results are kept")
     add("--port", type=int, default=8000)
     add("--kv", default="shared")
     add("--kills", type=int, default=5)

@@ -93,12 +93,15 @@ class Channel:
         return self.receive()
 
     async def readable(self) -> None:
-        await readable(self._sock.fileno())
+        await readable(self.fileno())
 
     def call(self, message: Message, fds: Sequence[int] = ()) -> tuple[Message, list[int]]:
         self.send(message, fds)
         reply, received = self.receive()
         return checked(reply), received
+
+    def fileno(self) -> int:
+        return self._sock.fileno()
 
     def close(self) -> None:
         self._sock.close()

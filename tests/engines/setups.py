@@ -1,0 +1,51 @@
+"""How to start each real engine on the CPU, and how it spells a request's extras."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from tests.harness import ROOT
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PATIENCE = 600
+ENV = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",  # its threads spin, which is ruinous beside a starting engine
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+def program(venv, name):
+    """A program from .venvs/VENV, or from the environment that SHADOW_TEST_<VENV> names."""
+    path = Path(os.environ.get(f"SHADOW_TEST_{venv.upper()}", ROOT / ".venvs" / venv), "bin", name)
+    if not path.exists():
+        pytest.skip(f"{path} is not installed; `make test` installs it")
+    return path
+
+
+def vllm(model=CHAT_MODEL):
+    flags = "--host 127.0.0.1 --enforce-eager --dtype float32 --max-model-len 1024"
+    flags += " --kv-cache-memory-bytes 268435456 --enable-prompt-tokens-details"
+    return [program("vllm", "vllm"), "serve", model, *flags.split()]
+
+
+@dataclass
+class Vllm:
+    name = "vllm"
+    flush = "/reset_prefix_cache"
+
+    def command(self):
+        # The grammar applies inside reasoning too, so that a test can dictate a whole answer.
+        structured = '{"reasoning_parser": "olmo3", "enable_in_reasoning": true}'
+        parsers = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+        return [*vllm(), *parsers, "--structured-outputs-config", structured]
+
+    def regex(self, pattern):
+        return {"structured_outputs": {"regex": pattern}}
+
+
+ENGINES = [Vllm()]

@@ -1,0 +1,178 @@
+"""One suite for every real engine: its answers through takeovers against the stock engine's."""
+
+import asyncio
+import json
+import os
+import signal
+
+import openai
+import pytest
+
+from shadow_core.engine import client
+from shadow_core.folder import Folder
+from shadow_core.streams import marks
+from tests.engines.kinds import STORY, assemble, assert_same, kinds, route, streamed
+from tests.engines.setups import CHAT_MODEL, ENGINES, ENV, PATIENCE
+from tests.harness import Process, Worker, answers, cli, free_port, is_alive, request, wait_for
+
+pytestmark = pytest.mark.engine
+KEY = "a key"
+AUTH = {"Authorization": f"Bearer {KEY}"}
+
+
+async def ask(api, body, events):
+    """Through the official client. `events` grows as they arrive."""
+    body = dict(body)
+    known = {key: body.pop(key) for key in ("model", "prompt", "messages", "stream") if key in body}
+    create = api.chat.completions.create if "messages" in known else api.completions.create
+    reply = await create(**known, extra_body=body)
+    if known.get("stream"):
+        async for event in reply:
+            events.append(event.model_dump(warnings=False))
+    else:
+        events.append(reply.model_dump(warnings=False))
+
+
+def ask_all(url, bodies, interrupt=None):
+    """Send all at once. `interrupt` is called when every stream has begun."""
+
+    async def run():
+        api = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=PATIENCE)
+        events = {key: [] for key in bodies}
+        asked = asyncio.gather(*(ask(api, body, events[key]) for key, body in bodies.items()))
+        if interrupt:
+            while not asked.done() and not all(len(e) >= 2 for (_, s), e in events.items() if s):
+                await asyncio.sleep(0.01)
+            interrupt()
+        await asked
+        return events
+
+    return asyncio.run(run())
+
+
+@pytest.fixture(scope="module", params=ENGINES, ids=lambda engine: engine.name)
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def bodies(engine):
+    whole = {(name, False): body for name, body in kinds(engine).items()}
+    return whole | {(name, True): streamed(body) for name, body in kinds(engine).items()}
+
+
+@pytest.fixture(scope="module")
+def stock(engine, bodies, tmp_path_factory):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    server = Process([*engine.command(), "--port", port], tmp_path_factory.mktemp("s") / "log", ENV)
+    try:
+        wait_for(lambda: server.process.poll() or answers(f"{url}/health"), "stock", PATIENCE)
+        assert "shadow-engine:" not in server.log and server.process.poll() is None, server.log
+        return {key: assemble(events) for key, events in ask_all(url, bodies).items()}
+    finally:
+        for pid in server.family():
+            os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="module")
+def running(engine, stock, tmp_path_factory):
+    command = [*engine.command(), "--api-key", KEY]
+    env = ENV | {"VLLM_SERVER_DEV_MODE": "1"}
+    worker = Worker(command, tmp_path_factory.mktemp("w"), env, patience=PATIENCE)
+    yield worker
+    assert worker.stop(signal.SIGTERM) == 0
+
+
+@pytest.fixture
+def worker(running):
+    yield running
+    print(running.log[-20000:])
+
+
+def cached_tokens(worker, prompt, **fields):
+    usage = worker.json(
+        "/v1/completions",
+        {"model": CHAT_MODEL, "prompt": prompt, "max_tokens": 1, **fields},
+        headers=AUTH,
+    )["usage"]
+    return (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+
+
+def test_the_requests_exercise_what_they_are_named_for(stock):
+    def first(name):
+        return stock[name, True]["choices"][0]
+
+    assert (first("plain")["finish"], first("stop string")["finish"]) == ("length", "stop")
+    assert first("split characters")["content"] == "🦊狐🌊 ünï 灯台🕯"
+    assert first("reasoning")["reasoning"].endswith("Let me see now.")
+    assert json.loads(first("tool call")["arguments"]) == {"city": "Oslo"}
+    assert len(first("logprobs")["logprobs"]) == 24 and len(stock["n", True]["choices"]) == 2
+
+
+def test_a_stream_cut_at_any_point_continues_to_the_same_answer(worker, engine, stock):
+    """The gateway's part is played here, so that no cut has to wait for a new shadow."""
+    active = worker.armed()["id"]
+
+    async def post(session, body, notes):
+        headers = {"Content-Type": "application/json", marks.NOTES_HEADER: str(len(notes))}
+        data = notes + json.dumps(body).encode()
+        async with session.post(client.BASE + route(body), data=data, headers=headers) as response:
+            return await response.read()
+
+    async def check(session, name, body):
+        whole = await post(session, body, b"")
+        cuts = [n + 2 for n in range(len(whole)) if whole.startswith(b"\n\n", n)]
+        prefixes = {tuple(notes): data for data, notes, _ in (marks.split(whole[:n]) for n in cuts)}
+        prefixes = [item for item in prefixes.items() if item[0] and marks.END not in item[0]]
+        if name not in ("stop string", "split characters"):  # these two are cut everywhere
+            prefixes = prefixes[:: -len(prefixes) // 4]
+        rests = await asyncio.gather(*(post(session, body, b",".join(n)) for n, _ in prefixes))
+        for (notes, data), rest in zip(prefixes, rests, strict=True):
+            lines = (data + marks.split(rest)[0]).splitlines()
+            assert lines.count(b"data: [DONE]") == 1
+            events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+            assert_same(assemble(events), stock[name, True], f"{name}, cut after {len(notes)}")
+
+    async def run():
+        async with client.session(Folder(worker.folder), active, KEY) as session:
+            await asyncio.gather(
+                *(check(session, n, streamed(b)) for n, b in kinds(engine).items())
+            )
+
+    asyncio.run(run())
+    assert worker.engine("active")["id"] == active
+
+
+@pytest.mark.parametrize("victim", ["device process", "API server"])
+def test_every_kind_of_request_survives_a_kill(worker, bodies, stock, victim):
+    old = worker.armed()
+    prompt = f"{victim}: {STORY * 12}"
+    for salt in ("a", "a"):
+        hits = cached_tokens(worker, prompt, cache_salt=salt)
+    continued = 'shadow_engine_requests_carried_total{how="continued"}'
+    before = worker.metrics()[continued]
+    pid = old["device_pids"][0] if victim == "device process" else old["pids"][1]
+
+    results = ask_all(worker.url, bodies, lambda: os.kill(pid, signal.SIGKILL))
+
+    for key, events in results.items():
+        assert_same(assemble(events), stock[key], key)
+        assert len({(event["id"]) for event in events}) <= len(stock[key]["choices"]), key
+    assert len({(event["id"], event["created"]) for event in results["plain", True]}) == 1
+    assert worker.metrics()[continued] - before >= len(bodies) // 2
+    assert (worker.last_failover()["from"], worker.last_failover()["cache"]) == (old["id"], "kept")
+    assert cached_tokens(worker, prompt, cache_salt="a") == hits > 100
+    assert cached_tokens(worker, prompt, cache_salt="b") == 0
+    wait_for(lambda: not any(map(is_alive, old["pids"])))
+
+
+def test_a_flushed_cache_stays_flushed_through_a_drill(worker, engine):
+    worker.armed()
+    assert answers(f"{worker.url}/health")
+    assert request(f"{worker.url}/v1/models").status == 401
+    assert [cached_tokens(worker, "flushed " + STORY * 4) > 0 for _ in range(2)] == [False, True]
+    wait_for(lambda: request(worker.url + engine.flush, b"", AUTH).status == 200)
+    result = cli("drill", "--dir", worker.folder, "--streams", 2)
+    assert result.returncode == 0 and "Failed requests: 0 of 3" in result.stdout, result
+    assert cached_tokens(worker, "flushed " + STORY * 4) == 0

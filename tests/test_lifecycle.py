@@ -1,0 +1,212 @@
+"""Starting, stopping and looking after a worker."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import stat
+import subprocess
+
+import psutil
+import pytest
+
+from tests.harness import STANDIN, Stream, answers, cli, is_alive, request, wait_for
+from tests.standin.model import expected
+
+slow = pytest.mark.slow
+
+
+def refusal(worker):
+    """The one error with which a worker ends, having left nothing."""
+    family = set()
+    wait_for(lambda: family.update(worker.family()) or worker.process.poll() is not None)
+    assert worker.process.returncode == 2
+    wait_for(lambda: not any(map(is_alive, family)))
+    (line,) = [line for line in worker.log.splitlines() if "ERROR" in line or "error:" in line]
+    return line
+
+
+def test_status_has_the_promised_keys(worker):
+    status = json.loads(cli("status", "--dir", worker.folder, "--json").stdout)
+    assert [engine["role"] for engine in status["engines"]] == ["active", "shadow"]
+    pids = [pid for engine in status["engines"] for pid in engine["pids"]]
+    pids += [status["gms"][0]["pid"], status["gateway"]["pid"], worker.pid]
+    assert sorted(pids) == sorted(worker.family())
+    assert all(engine["pid"] == engine["pids"][0] for engine in status["engines"])
+    assert status["failovers"] == 0
+    assert stat.S_IMODE(worker.folder.stat().st_mode) == 0o700
+    assert "[engine-2] INFO" in worker.log
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("when", ["starting", pytest.param("shadow", marks=slow)])
+def test_a_signal_leaves_no_process(standin, number, when):
+    worker = standin()
+    worker.wait_for_role(when)
+    assert worker.stop(number) == (-9 if number == signal.SIGKILL else 0)
+    assert "Traceback" not in worker.log
+    assert "no worker runs" in cli("status", "--dir", worker.folder).stderr
+
+
+@slow
+def test_sigterm_drains_and_sigint_ends_streams_with_an_error(standin):
+    for number, count in [(signal.SIGTERM, 300), (signal.SIGINT, 10**6)]:
+        worker = standin()
+        worker.armed()
+        stream = Stream(worker.url, {"prompt": "s", "max_tokens": count}).after(3)
+        assert worker.stop(number) == 0
+        stream.finished()
+        assert stream.text() == expected("s", 300) if number == signal.SIGTERM else stream.error
+
+
+def test_a_port_or_folder_in_use_is_refused(worker, standin, spawn):
+    assert f":{worker.port}" in refusal(standin(port=worker.port))
+    assert "in use" in refusal(spawn(*STANDIN, "--shadow-engine", "--shadow-dir", worker.folder))
+    assert worker.armed() and worker.status()["failovers"] == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "said"),
+    [
+        (["--hook", "json:missing"], {}, "json:missing is missing from shadow-engine 0."),
+        (["--hook", "no.such:module"], {}, "no.such:module is missing"),
+        (["--hook", "os:getloadavg"], {}, "os:getloadavg never fired"),
+        ([], {"PYTORCH_ALLOC_CONF": "a:1, expandable_segments: true"}, "expandable_segments"),
+        (["--ssl-certfile", "/no/such.pem"], {}, "/no/such.pem"),
+        (["--shadow-kv", "kept"], {}, "--shadow-kv"),
+    ],
+)
+def test_a_bad_start_is_refused_by_name(standin, flags, env, said):
+    assert said in refusal(standin(*flags, env=env))
+
+
+def test_a_folder_with_other_files_is_left_alone(spawn, tmp_path):
+    (tmp_path / "notes").touch()
+    tmp_path.chmod(0o755)
+    assert "other files" in refusal(spawn(*STANDIN, "--shadow-engine", "--shadow-dir", tmp_path))
+    assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o755
+
+
+@slow
+def test_the_default_folder_is_found_and_reused_after_sigkill(spawn, tmp_path):
+    env = {"XDG_RUNTIME_DIR": str(tmp_path), "TMPDIR": str(tmp_path)}
+    for _ in range(2):
+        worker = spawn(*STANDIN, "--shadow-engine", "--uds", tmp_path / "api", env=env)
+        wait_for(lambda: "Armed. Failovers: 0" in cli("status", env=os.environ | env).stdout)
+        assert cli("drill", env=os.environ | env).returncode == 0
+        worker.stop()
+
+
+@slow
+def test_a_shadow_that_disagrees_is_not_armed(worker, tmp_path):
+    (tmp_path / "quirk").write_text("wrong")
+    os.kill(worker.engine("shadow")["pid"], signal.SIGKILL)
+    wait_for(lambda: "disagrees" in (worker.status()["supervisor"]["last_error"] or ""))
+    assert not worker.status()["armed"]
+    assert worker.complete("x")["choices"][0]["text"] == expected("x", 8)
+
+
+@slow
+@pytest.mark.parametrize("role", ["starting", "shadow"])
+def test_a_shadow_that_loses_any_process_is_replaced(worker, role):
+    active = worker.engine("active")
+    for index in range(4):
+        victim = worker.wait_for_role("shadow")
+        if role == "starting":
+            os.kill(victim["pid"], signal.SIGKILL)
+            victim = wait_for(lambda: (e := worker.engine(role)) and len(e["pids"]) == 4 and e)
+        os.kill(victim["pids"][index], signal.SIGKILL)
+        wait_for(lambda victim=victim: not any(map(is_alive, victim["pids"])))
+    assert worker.armed()["id"] == active["id"]
+
+
+@slow
+@pytest.mark.parametrize("role", ["active", "shadow"])
+@pytest.mark.parametrize("index", [0, 1, 2])
+def test_a_stopped_process_is_a_hang(standin, role, index):
+    worker = standin("--shadow-hang-timeout", 2)
+    worker.armed()
+    victim = worker.engine(role)
+    stream = Stream(worker.url, {"prompt": "s", "max_tokens": 100}).after(3)
+    os.kill(victim["pids"][index], signal.SIGSTOP)
+    assert stream.finished().text() == expected("s", 100)
+    wait_for(lambda: not any(map(is_alive, victim["pids"])))
+    worker.armed()
+
+
+@slow
+def test_only_a_real_hang_is_one(standin):
+    worker = standin("--shadow-hang-timeout", 2)
+    worker.armed()
+    for prompt in ("!prefill", "!compile"):
+        assert worker.complete(prompt)["choices"][0]["text"] == expected(prompt, 8)
+    assert worker.status()["failovers"] == 0 and worker.engine("shadow")["id"] == "engine-2"
+    assert worker.complete("!hang once")["choices"][0]["text"] == expected("!hang once", 8)
+    assert worker.last_failover()["cause"] == "hang"
+
+
+@slow
+def test_gms_is_restarted_and_gets_its_pages_back(worker):
+    worker.complete("a cached prompt")
+    for _ in range(2):
+        (before,) = worker.status()["gms"]
+        worker.armed()
+        stream = Stream(worker.url, {"prompt": "s", "max_tokens": 100}).after(3)
+        os.kill(before["pid"], signal.SIGKILL)
+        assert stream.finished().text() == expected("s", 100)
+        wait_for(
+            lambda b=before: [g for g in worker.status()["gms"] if b != g == b | {"pid": g["pid"]}]
+        )
+        assert cli("switchover", "--dir", worker.folder).returncode == 0
+        assert worker.complete("a cached prompt")["usage"]["cached_tokens"] == 12
+
+
+def test_no_connection_is_refused_while_the_gateway_restarts(worker):
+    before = worker.status()["gateway"]["pid"]
+    os.kill(before, signal.SIGKILL)
+    wait_for(lambda: not is_alive(before))
+    assert request(f"{worker.url}/health").status == 200
+    assert wait_for(lambda: worker.status()["gateway"])["pid"] != before
+
+
+@slow
+def test_deleting_every_file_elects_no_second_engine(worker):
+    active = worker.engine("active")["id"]
+    for path in worker.folder.iterdir():
+        if path.is_file():
+            path.unlink()
+    shadow = worker.engine("shadow")
+    os.kill(shadow["pid"], signal.SIGKILL)
+    worker.wait_for_role("shadow", other_than=shadow["id"])
+    assert [e["id"] for e in worker.status()["engines"] if e["role"] == "active"] == [active]
+    worker.kill()
+    assert answers(f"{worker.url}/health")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_another_user_cannot_reach_the_sockets(spawn):
+    folder = f"/tmp/shadow-engine-test-{os.getpid()}"
+    try:
+        spawn(*STANDIN, "--shadow-engine", "--shadow-dir", folder)
+        wait_for(lambda: os.path.exists(f"{folder}/gms-host.sock"))
+        listing = subprocess.run(
+            ["stat", f"{folder}/gms-host.sock"], user=65534, capture_output=True
+        )
+        assert b"Permission denied" in listing.stderr
+    finally:
+        shutil.rmtree(folder)
+
+
+def test_engines_listen_on_no_port(worker):
+    for engine in worker.status()["engines"]:
+        for pid in engine["pids"]:
+            connections = psutil.Process(pid).net_connections("all")
+            assert all(connection.family == socket.AF_UNIX for connection in connections)
+
+
+def test_doctor_tries_the_machine_and_names_what_is_wrong():
+    result = cli("doctor", env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+    assert result.returncode == 1
+    assert "ok    kernel" in result.stdout and "ok    memory" in result.stdout
+    assert "FAIL  allocator  PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync" in result.stdout
