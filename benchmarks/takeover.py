@@ -17,6 +17,7 @@ import subprocess
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,8 @@ class Server:
         return " ".join(map(self.args.words.format, tokens)) if self.args.words else tokens
 
     async def ask(self, prompt: Any, tokens: int, stream: Stream | None = None) -> Stream:
-        fields = {"prompt": prompt, "max_tokens": tokens, "stream_options": {"include_usage": True}}
+        usage = {"include_usage": True, "continuous_usage_stats": stream is not None}
+        fields = {"prompt": prompt, "max_tokens": tokens, "stream_options": usage}
         return await (stream or Stream()).run(self.session, self.url, model=self.model, **fields)
 
     async def greedy(self) -> list[str]:
@@ -122,7 +124,7 @@ class Server:
         """Wait until every client is in mid-answer, and the typical one is halfway."""
         while True:
             open_ = [stream for stream in streams if not stream.finished and not stream.error]
-            counts = [len(stream.times) for stream in open_]
+            counts = [stream.counts[-1] if stream.counts else 0 for stream in open_]
             all_begun = len(counts) == self.args.streams and min(counts) > 0
             if all_begun and 0.5 <= statistics.median(counts) / self.args.tokens < 0.7:
                 return open_
@@ -130,11 +132,14 @@ class Server:
 
 
 def timeline(streams: list[Stream], killed: float) -> list[float]:
-    """Events a second in each bucket, from two seconds before the kill."""
+    """Tokens a second in each bucket, from two seconds before the kill."""
     counts = [0.0] * int((time.monotonic() - killed + 2) / BUCKET)
-    for moment in (moment for stream in streams for moment in stream.times):
-        if 0 <= (bucket := (moment - killed + 2) / BUCKET) < len(counts):
-            counts[int(bucket)] += 1 / BUCKET
+    for stream in streams:
+        for moment, (before, after) in zip(
+            stream.times, pairwise([0, *stream.counts]), strict=True
+        ):
+            if 0 <= (bucket := (moment - killed + 2) / BUCKET) < len(counts):
+                counts[int(bucket)] += (after - before) / BUCKET
     return counts
 
 

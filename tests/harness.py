@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from shadow_core.cli import status
 from shadow_core.errors import ShadowError
@@ -24,6 +25,14 @@ ROOT = Path(__file__).parent.parent
 STANDIN = [sys.executable, "-m", "tests.standin"]
 CLI = [sys.executable, "-m", "shadow_core.cli"]
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def program(venv, name):
+    """A program from .venvs/VENV, or from the environment that SHADOW_TEST_<VENV> names."""
+    path = Path(os.environ.get(f"SHADOW_TEST_{venv.upper()}", ROOT / ".venvs" / venv), "bin", name)
+    if not path.exists():
+        pytest.skip(f"{path} is not installed; `make test` installs it")
+    return path
 
 
 def wait_for(condition, what="a condition", timeout=30):
@@ -210,3 +219,41 @@ class Stream(threading.Thread):
     def text(self, index=0):
         choices = (choice for event in self.events for choice in event.get("choices", ()))
         return "".join(choice["text"] for choice in choices if choice["index"] == index)
+
+
+class Load:
+    """Clients that stream one request after another, until the block ends."""
+
+    def __init__(self, url, clients=4, **body):
+        self.streams, self._stopping = [], threading.Event()
+        self._clients = [
+            threading.Thread(target=self._run, args=(url, body, n), daemon=True)
+            for n in range(clients)
+        ]
+
+    def _run(self, url, body, client):
+        for number in range(100_000):
+            if self._stopping.is_set():
+                return
+            prompt = f"client {client} asks question {number % 5}"
+            stream = Stream(url, {"prompt": prompt, "max_tokens": 30, **body})
+            stream.join()
+            stream.prompt = prompt
+            self.streams.append(stream)
+            if stream.status != 200:
+                time.sleep(0.05)
+
+    def for_a_while(self, count=12, timeout=30):
+        target = len(self.streams) + count
+        wait_for(lambda: len(self.streams) >= target, "more answers", timeout)
+
+    def __enter__(self):
+        for client in self._clients:
+            client.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        for client in self._clients:
+            client.join(300)
+            assert not client.is_alive()

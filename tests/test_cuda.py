@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from shadow_core.memory.cuda import visible_gpus
-from tests.harness import Stream, request, wait_for
+from tests.harness import Stream, wait_for
 from tests.standin.model import expected
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -39,15 +39,16 @@ def test_one_copy_survives_engines_and_gms(standin):
     assert reply["choices"][0]["text"] == expected(PROMPT, 8)
     assert reply["usage"]["cached_tokens"] == 32
 
-    worker.armed()  # on the pages that were handed back
-    request(
-        f"{worker.url}/v1/completions", {"prompt": "!write-weights", "max_tokens": 1}, timeout=60
-    )
-    assert worker.status()["last_failovers"][1]["cause"] == "error"  # they are read-only
-    worker.wait_for_role("active")
-    assert worker.complete(PROMPT)["choices"][0]["text"] == expected(PROMPT, 8)
     worker.stop(signal.SIGKILL)
     wait_for(lambda: used() - before < 0.1 * GIB, "the memory to come back")
+
+
+def test_the_weights_cannot_be_written(standin):
+    worker = standin("--cuda", patience=120)
+    worker.armed()
+    prompt = "!write-weights once"
+    assert worker.complete(prompt)["choices"][0]["text"] == expected(prompt, 8)
+    assert (worker.last_failover()["cause"], worker.last_failover()["cache"]) == ("error", "cold")
 
 
 def test_deferred_kv_appears_at_the_graphs_addresses(standin):

@@ -4,7 +4,7 @@ import itertools
 import json
 import mmap
 import os
-import select
+import selectors
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -148,6 +148,13 @@ def test_no_message_harms_it(gms):
     assert "Traceback" not in gms.process.log
 
 
+def answered(channels, timeout):
+    with selectors.PollSelector() as selector:
+        for channel in channels:
+            selector.register(channel, selectors.EVENT_READ)
+        return [key.fileobj for key, _ in selector.select(timeout)]
+
+
 def test_one_writer_at_a_time_and_nothing_uncommitted_is_seen(gms):
     names = itertools.count()
 
@@ -169,7 +176,7 @@ def test_one_writer_at_a_time_and_nothing_uncommitted_is_seen(gms):
                 writer.close()
                 writer, pages = None, 0
             while waiting and not writer:
-                ready = select.select(waiting, [], [], 10)[0][0]
+                ready = answered(waiting, 10)[0]
                 waiting.remove(ready)
                 assert ready.receive()[0]["facts"] == committed
                 if committed is None:
@@ -178,7 +185,7 @@ def test_one_writer_at_a_time_and_nothing_uncommitted_is_seen(gms):
                     with ready:
                         _, fds = ready.call({"op": "fetch", "start": 0})
                     assert len([os.close(fd) for fd in fds]) == committed["pages"]
-            assert not select.select(waiting, [], [], 0)[0]
+            assert not answered(waiting, 0)
         for channel in filter(None, [*waiting, writer]):
             channel.close()
 

@@ -16,6 +16,7 @@ class Stream:
     sent: float = field(default_factory=time.monotonic)
     times: list[float] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)  # tokens so far, at each event
     usage: dict[str, Any] | None = None
     finished: bool = False
     error: str | None = None
@@ -47,5 +48,6 @@ class Stream:
         self.usage = event.get("usage") or self.usage
         for choice in event.get("choices", ()):
             self.times.append(time.monotonic())
+            self.counts.append(self.usage["completion_tokens"] if self.usage else len(self.times))
             self.texts.append(choice["text"])
             self.finished = bool(choice.get("finish_reason"))

@@ -13,6 +13,7 @@ from shadow_core.folder import Folder
 from shadow_core.gateway import listener
 from shadow_core.memory import service
 from shadow_core.memory.backend import HOST
+from shadow_core.routers import dynamo
 from shadow_core.settings import HANG_TIMEOUT, HOLD_TIMEOUT, Listen, Options, Spec
 
 
@@ -34,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, run: Any, text: str, needs_dir: bool = False) -> Any:
         sub = commands.add_parser(name, help=text, description=text)
         sub.set_defaults(run=run)
-        if name != "doctor":
+        if name not in ("doctor", "dynamo"):
             default = "" if needs_dir else " Default: that of your only running worker."
             sub.add_argument(
                 "--dir",
@@ -66,6 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("certfile", "keyfile", "ca-certs"):
         add(f"--ssl-{name}", metavar="FILE")
     add("--ssl-cert-reqs", type=int, default=0, choices=[0, 1, 2])
+    add = command("dynamo", dynamo.run, "Register a worker with NVIDIA Dynamo and forward to it.")
+    add("--url", type=settings.url, required=True, help="The worker's address.")
+    add("--endpoint", default="dynamo.backend.generate", metavar="NAMESPACE.COMPONENT.ENDPOINT")
     return parser
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import secrets
 from contextlib import suppress
 from typing import Any
 
@@ -46,7 +47,6 @@ class Probe:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._model: str | None = None
-        self._prompts = 0
 
     async def wait_until_up(self, route: str) -> None:
         while True:
@@ -90,9 +90,9 @@ class Probe:
         await asyncio.gather(*(self._stream(length, n % 2) for n, length in enumerate(lengths)))
 
     async def _stream(self, length: int, temperature: int) -> None:
-        self._prompts += 1
-        words = " ".join([*f"{self._prompts:04d}", *["the"] * length])
+        words = " ".join(["the"] * length)
         fields: Any = {"max_tokens": 4, "temperature": temperature, "stream": True}
+        fields["cache_salt"] = secrets.token_hex(8)
         if temperature:
             messages = [{"role": "user", "content": words}]
             route, fields = "/v1/chat/completions", fields | {"messages": messages, "top_p": 0.9}

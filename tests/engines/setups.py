@@ -1,12 +1,8 @@
 """How to start each real engine on the CPU, and how it spells a request's extras."""
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
-import pytest
-
-from tests.harness import ROOT
+from tests.harness import program
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE = 600
@@ -17,14 +13,6 @@ ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
-
-
-def program(venv, name):
-    """A program from .venvs/VENV, or from the environment that SHADOW_TEST_<VENV> names."""
-    path = Path(os.environ.get(f"SHADOW_TEST_{venv.upper()}", ROOT / ".venvs" / venv), "bin", name)
-    if not path.exists():
-        pytest.skip(f"{path} is not installed; `make test` installs it")
-    return path
 
 
 def vllm(model=CHAT_MODEL):

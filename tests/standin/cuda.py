@@ -60,7 +60,7 @@ class Kv:
 
     def __setitem__(self, block, state):
         self.blocks[block, 0] = state
-        torch.cuda.synchronize()
+        torch.cuda.current_stream().synchronize()
 
 
 class CudaDevice:

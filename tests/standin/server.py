@@ -70,7 +70,8 @@ class Server:
         key = self.args["api_key"]
         if key and request.headers.get("Authorization") != f"Bearer {key}":
             return JSONResponse({"error": "Unauthorized"}, 401)
-        head = {"id": f"cmpl-{uuid.uuid4().hex}", "created": time.monotonic_ns()}
+        head = {"id": f"cmpl-{uuid.uuid4().hex}", "created": time.monotonic_ns() % 2**31}
+        head |= {"object": "text_completion", "model": self.args["model"]}
         sources = [self.outputs(record, choice, body) for choice in range(body.get("n", 1))]
         if body.get("stream"):
             events = self.events(record, sources, head, body["max_tokens"])

@@ -1,0 +1,103 @@
+"""Sidecars and engines that something else starts, and that share only a folder."""
+
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from tests.harness import CLI, STANDIN, Stream, View, answers, cli, free_port, is_alive, wait_for
+from tests.standin.model import expected
+
+pytestmark = pytest.mark.slow
+CONTAINER = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+CONTAINER += ["--map-root-user"] * (os.geteuid() != 0)
+
+
+class Pod(View):
+    def __init__(self, spawn, folder, wrapper=()):
+        super().__init__(folder, free_port())
+        self.spawn = lambda *command: spawn(*wrapper, *command)
+
+    def start(self, part, *flags):
+        address = ["--host", "127.0.0.1", "--port", self.port]
+        command = {
+            "gms": [*CLI, "gms", "--dir", self.folder, "--device", "host"],
+            "gateway": [*CLI, "gateway", "--dir", self.folder, *address],
+            "engine": [*STANDIN, "--shadow-join", "--shadow-dir", self.folder, *address],
+        }[part]
+        return self.spawn(*command, *flags)
+
+    def passes(self, check):
+        return cli("check", check, "--dir", self.folder).returncode == 0
+
+
+@pytest.fixture
+def pod(spawn, tmp_path):
+    return Pod(spawn, tmp_path / "pod")
+
+
+def test_containers_started_at_once_take_over_from_each_other(spawn, tmp_path):
+    if subprocess.run([*CONTAINER, "true"]).returncode:
+        pytest.skip("this user cannot make PID namespaces")
+    pod = Pod(spawn, tmp_path / "pod", CONTAINER)
+    engines = [pod.start(part) for part in ("engine", "gateway", "engine", "gms")][::2]
+    for _ in range(2):
+        active = pod.armed()
+        assert active["pid"] == 1
+        wait_for(lambda: answers(f"{pod.url}/health") and pod.status()["gateway"])
+        (victim,) = [engine for engine in engines if f"[{active['id']}]" in engine.log]
+        keeper = psutil.Process(victim.pid).children()[0].pid
+        inside = ["nsenter", "--target", str(keeper), "--all", *CLI, "check", "engine"]
+        assert subprocess.run([*inside, "--dir", pod.folder]).returncode == 0
+        assert not pod.passes("engine")  # none lives in our own container
+        stream = Stream(pod.url, {"prompt": "s", "max_tokens": 150}).after(5)
+        family = victim.family()
+        os.kill(keeper, signal.SIGKILL)
+        assert stream.finished().text() == expected("s", 150)
+        assert pod.passes("ready")  # with no shadow, and then with one that is starting
+        wait_for(lambda family=family: not any(map(is_alive, family)))
+        engines.append(pod.start("engine"))
+        assert pod.passes("ready")
+    assert [failover["cache"] for failover in pod.status()["last_failovers"]] == ["kept", "cold"]
+
+
+def test_parts_may_come_in_any_order_and_go_one_by_one(pod):
+    first = pod.start("engine")
+    pod.wait_for_role("starting")
+    assert pod.passes("engine") and not any(map(pod.passes, ("ready", "gms", "gateway")))
+    gms = pod.start("gms")
+    wait_for(lambda: answers(f"{pod.url}/health"))  # on the engine's own port
+    pod.start("engine")
+    pod.armed()
+    pod.start("gateway")  # takes that port over
+    wait_for(lambda: pod.status()["gateway"])
+    assert all(map(pod.passes, ("ready", "gms", "gateway")))
+
+    gms.stop()
+    pod.start("gms")
+    stream = Stream(pod.url, {"prompt": "s", "max_tokens": 300}).after(5)
+    assert first.stop(signal.SIGTERM) == 0
+    assert stream.finished().text() == expected("s", 300)
+    assert pod.last_failover()["cause"] == "stopped"
+
+    other = pod.start("engine", "--model", "another")
+    assert other.process.wait(30) == 2
+    assert "model is 'standin', not 'another'" in other.log
+    assert pod.start("gateway").process.wait(30) == 2
+
+
+def test_with_no_gateway_engines_can_share_one_port(pod):
+    for part in ("gms", "engine", "engine"):
+        pod.start(part)
+    pod.armed()
+    wait_for(lambda: answers(f"{pod.url}/health"))
+    stream = Stream(pod.url, {"prompt": "s", "max_tokens": 10**6}).after(5)
+    pod.kill()
+    assert stream.finished().error
+    wait_for(lambda: answers(f"{pod.url}/health"))
+    stranger = pod.spawn(
+        *STANDIN, "--shadow-join", "--shadow-dir", f"{pod.folder}2", "--port", pod.port
+    )
+    assert stranger.process.wait(30) == 2 and "cannot listen" in stranger.log
