@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE # engines start twice as slowly without bytecod
 demo: .venvs/$(DEMO_ENGINE)/.installed
 	.venvs/$(DEMO_ENGINE)/bin/python examples/demo.py
 
-test: .venvs/vllm/.installed .venvs/routers/.installed
+test: .venvs/vllm/.installed .venvs/sglang/.installed .venvs/routers/.installed
 	$(BIN)/pytest
 
 quick: $(DEV)

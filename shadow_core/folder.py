@@ -82,6 +82,8 @@ class Folder:
         self.engines = self.path / "engines"
         self.history = self.path / "history.json"
         self.changes = self.path / "changes.json"
+        self.first_answer = self.path / "first-answer.json"
+        self.failed_start = self.path / "failed-start.json"
         self.gateway_record = self.path / "gateway.json"
 
     @classmethod

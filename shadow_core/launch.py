@@ -26,7 +26,8 @@ def become_worker(
     options: Options,
     listen: Listen,
     api_key: str | None,
-    health_route: str = "/health",
+    admin_key: str | None = None,
+    parks_early: bool = False,
 ) -> NoReturn:
     """Replace this process, and the engine that it has imported, with a small one of ours.
 
@@ -39,7 +40,9 @@ def become_worker(
         listen = dataclasses.replace(listen, uds=os.path.abspath(listen.uds))
         if options.router and not options.advertise:
             raise ShadowError("--shadow-router with --uds needs --shadow-advertise")
-    spec = Spec([sys.executable, *sys.orig_argv[1:]], options, listen, api_key, health_route)
+    spec = Spec(
+        [sys.executable, *sys.orig_argv[1:]], options, listen, api_key, admin_key, parks_early
+    )
     module = "shadow_core.engine.keeper" if options.join else "shadow_core.supervisor"
     sys.stdout.flush()
     os.execve(sys.executable, module_command(module), os.environ | spec.environment())

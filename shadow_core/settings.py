@@ -136,6 +136,36 @@ class Options:
             raise ShadowError("--shadow-hang-timeout must be at least 1 second")
         return options
 
+    @classmethod
+    def from_mapping(cls, values: Mapping[Any, Any], defaults: Mapping[str, str]) -> Self:
+        """From a YAML mapping, whose keys are the flags' names with or without `shadow`."""
+        kinds: dict[str, tuple[type, ...]] = {"join": (bool,), "router": (str, list)}
+        kinds |= dict.fromkeys(("dir", "kv", "advertise"), (str,))
+        kinds |= dict.fromkeys(("hang_timeout", "hold_timeout"), (int, float, str))
+        given: dict[str, Any] = {}
+        for key, value in values.items():
+            name = str(key).strip().lower().replace("-", "_").removeprefix("shadow_")
+            if name not in kinds or name in given:
+                problem = "repeats the key" if name in given else "has no key"
+                raise ShadowError(f"shadow_engine {problem} {key!r}; it takes {', '.join(kinds)}")
+            items = value if type(value) is list else [value]
+            if type(value) not in kinds[name] or (name == "router" and {*map(type, items)} - {str}):
+                wanted = " or ".join(kind.__name__ for kind in kinds[name])
+                raise ShadowError(f"shadow_engine: {key} must be {wanted}, not {value!r}")
+            given[name] = items
+        flags = ["--shadow-engine", *["--shadow-join"] * given.pop("join", [False])[0]]
+        for name, items in ({key: [value] for key, value in defaults.items()} | given).items():
+            flags += [f"--shadow-{name.replace('_', '-')}={item}" for item in items]
+        parser = argparse.ArgumentParser(exit_on_error=False)
+        add_flags(parser)
+        try:
+            options = cls.from_flags(parser.parse_args(flags))
+        except argparse.ArgumentError as error:
+            key = str(error.argument_name).removeprefix("--shadow-").replace("-", "_")
+            raise ShadowError(f"shadow_engine: {key}: {error.message}") from None
+        assert options is not None
+        return options
+
 
 @dataclass(frozen=True)
 class Listen:
@@ -169,7 +199,8 @@ class Spec:
     options: Options
     listen: Listen
     api_key: str | None = None
-    health_route: str = "/health"
+    admin_key: str | None = None  # for requests that change state, where it differs
+    parks_early: bool = False  # before it has KV memory, graphs or an HTTP server
 
     def environment(self) -> dict[str, str]:
         return {SPEC_VARIABLE: json.dumps(dataclasses.asdict(self))}
@@ -179,6 +210,14 @@ class Spec:
         values = json.loads(os.environ.pop(SPEC_VARIABLE))
         parts = {"options": Options(**values["options"]), "listen": Listen(**values["listen"])}
         return cls(**values | parts)
+
+
+def in_use(args: argparse.Namespace, switches: str, counts: str) -> dict[str, Any]:
+    """For `refuse`: which of these options are set, and which of these counts are above 1."""
+    given = vars(args)
+    found = {name: given.get(name) for name in switches.split()}
+    found |= {f"{name} above 1": (given.get(name) or 1) > 1 for name in counts.split()}
+    return {"--" + name.replace("_", "-"): used for name, used in found.items()}
 
 
 def refuse(unsupported: Mapping[str, Any]) -> None:

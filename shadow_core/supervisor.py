@@ -58,7 +58,7 @@ class Supervisor:
             chores.cancel()
 
     def _status(self) -> Message:
-        failure = read_json(self._folder.path / "failed-start.json") if self._failures else None
+        failure = read_json(self._folder.failed_start) if self._failures else None
         return {
             "pid": os.getpid(),
             "failed_starts": self._failures,
@@ -135,8 +135,9 @@ def _clear(folder: Folder) -> None:
     """Remove what an earlier run left, and nothing that we did not make."""
     for home in folder.engines.glob("*engine-*"):
         shutil.rmtree(home, ignore_errors=True)
-    ours = ["gms-*.held", "gms-*.sock", "gateway.sock", "supervisor.sock", "failed-start.json"]
-    ours += [path.name for path in (folder.history, folder.changes, folder.gateway_record)]
+    ours = ["gms-*.held", "gms-*.sock", "gateway.sock", "supervisor.sock"]
+    records = folder.history, folder.changes, folder.gateway_record, folder.first_answer
+    ours += [path.name for path in (*records, folder.failed_start)]
     for pattern in ours:
         for path in folder.path.glob(pattern):
             path.unlink(missing_ok=True)

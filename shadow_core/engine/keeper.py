@@ -19,7 +19,7 @@ from shadow_core.engine import history, roster
 from shadow_core.engine.door import Door
 from shadow_core.engine.election import Lock, in_thread
 from shadow_core.engine.fence import Term
-from shadow_core.engine.succession import Succession
+from shadow_core.engine.succession import EarlySuccession, Succession
 from shadow_core.engine.tree import Ending, Joined, Tree
 from shadow_core.engine.watchdog import Watchdog
 from shadow_core.errors import EXIT_DIED, EXIT_REFUSED, ShadowError
@@ -56,14 +56,17 @@ class Keeper:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._watchers: set[Channel] = set()
         self._role, self._phase, self._closing = "starting", "importing", False
-        self._started = time.time()
+        self._started, self._parked = time.time(), False
         self._start_lock = Lock(folder.path)
         self._turn: asyncio.Future[None] | None = None
-        self._succession = Succession(folder, engine, spec)
-        self._failure = folder.path / "failed-start.json"
+        self._succession = (EarlySuccession if spec.parks_early else Succession)(
+            folder, engine, spec
+        )
         _move_in(folder, engine)
         self._spawn(wire.serve(wire.listen(folder.keeper_socket(engine)), self._converse))
-        self._tree = Tree(folder, engine, spec, self._failure.exists(), self._hear, self._on_end)
+        self._tree = Tree(
+            folder, engine, spec, folder.failed_start.exists(), self._hear, self._on_end
+        )
         self._watchdog = Watchdog(self._tree, spec.options.hang_timeout)
 
     async def run(self) -> int:
@@ -85,7 +88,7 @@ class Keeper:
             log.warning("ended (%s): %s", ending.cause, ending.reason)
             return EXIT_DIED
         if not ending.transient:
-            write_json(self._failure, ending.reason)
+            write_json(self._folder.failed_start, ending.reason)
         log.error("could not start: %s", ending.reason)
         return EXIT_DIED if ending.transient else EXIT_REFUSED
 
@@ -93,14 +96,17 @@ class Keeper:
         succession, tree = self._succession, self._tree
         await succession.park(tree, self._progress)
         tree.watch_helpers()
-        self._watchdog.started = True
-        self._start_lock.give_up()
+        self._parked = True
+        self._watchdog.started = not self._spec.parks_early
         if not succession.is_unopposed():
+            self._start_lock.give_up()
             self._become("shadow")
             log.info("armed after %.1f s", time.time() - self._started)
         await succession.win()
         failover = await succession.take_over(tree)
         self._become("active")
+        self._watchdog.started = True
+        self._start_lock.give_up()
         history.record(self._folder, failover)
         if failover is None:
             log.info("active after %.1f s", time.time() - self._started)
@@ -192,11 +198,11 @@ class Keeper:
                 watcher.send(self._state())
 
     async def _converse(self, channel: Channel) -> None:
-        message, _ = await channel.next()  # a joining process sends its tether, which we hold
+        message, fds = await channel.next()
         try:
             match message.get("op"):
                 case "join":
-                    await self._tree.attend(channel, message)
+                    await self._tree.attend(channel, message, *fds)
                 case "watch":
                     channel.send(self._state())
                     self._watchers.add(channel)
@@ -213,7 +219,7 @@ class Keeper:
     def _send_pidfds(self, channel: Channel) -> None:
         pidfds: list[int] = []
         try:
-            if self._watchdog.started and not self._ended.done():
+            if self._parked and not self._ended.done():
                 pidfds.extend(os.pidfd_open(member.pid) for member in self._tree.members)
             channel.send({}, pidfds)
         finally:

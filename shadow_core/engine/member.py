@@ -16,7 +16,7 @@ from shadow_core import logs, processes
 from shadow_core.engine.pulse import PROCESS, Pulse
 from shadow_core.errors import ShadowError
 from shadow_core.folder import Folder
-from shadow_core.hooks import Hooks
+from shadow_core.hooks import Hooks, Original
 from shadow_core.settings import MEMBER_VARIABLE
 from shadow_core.wire import Channel, Message
 
@@ -46,6 +46,22 @@ def install(hooks: Hooks) -> None:
     hooks.install()
 
 
+def die_on_signals() -> None:
+    """Undo the engine's graceful stop, which would abort requests that a shadow can continue."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.signal(signal.SIGQUIT, lambda *_: join().fail(ShadowError("a process sent SIGQUIT")))
+
+
+def guarded(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """A hook's wrapper that only ends the engine at once on an exception."""
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        join().fail(error)
+
+
 class Member:
     def __init__(self) -> None:
         settings = json.loads(os.environ[MEMBER_VARIABLE])
@@ -55,7 +71,7 @@ class Member:
         self.cautious: bool = settings["cautious"]  # the last start failed, so take no shortcut
         self.on_tick: Callable[[], None] = lambda: None
         self._handlers: dict[str, Callable[..., Any]] = {}
-        self._dispatch: dict[str, Callable[[Callable[[], None]], None]] = {}
+        self._dispatch: dict[str, Callable[[Callable[[], None]], object]] = {}
         self._turn = threading.Event()
         self._thread = threading.current_thread()
         processes.raise_descriptor_limit()
@@ -72,7 +88,7 @@ class Member:
 
     def offer(
         self,
-        dispatch: Callable[[Callable[[], None]], None] = lambda order: order(),
+        dispatch: Callable[[Callable[[], None]], object] = lambda order: order(),
         **handlers: Callable[..., Any],
     ) -> None:
         """Take these orders from the keeper. `dispatch` may move them to another thread."""
@@ -95,6 +111,15 @@ class Member:
             yield
         except Exception as error:
             self.fail(error)
+
+    @contextmanager
+    def explain(self, engine: str) -> Iterator[None]:
+        """Like `guard`, but what engines raise for a bad model or option becomes one line."""
+        with self.guard():
+            try:
+                yield
+            except (OSError, ValueError) as error:
+                raise ShadowError(f"{engine}: {' '.join(str(error).split())[:1000]}") from None
 
     def fail(self, error: Exception) -> NoReturn:
         text = str(error).strip().partition("\n")[0]

@@ -48,10 +48,10 @@ class Probe:
         self._session = session
         self._model: str | None = None
 
-    async def wait_until_up(self, route: str) -> None:
+    async def wait_until_up(self) -> None:
         while True:
             with suppress(aiohttp.ClientError):
-                async with self._session.get(BASE + route) as response:
+                async with self._session.get(f"{BASE}/health") as response:
                     if response.ok:
                         break
             await asyncio.sleep(0.1)
@@ -60,7 +60,16 @@ class Probe:
                 raise ShadowError(f"the engine answers /v1/models with {response.status}")
             self._model = (await response.json())["data"][0]["id"]
 
-    async def answer(self) -> Answer:
+    async def check(self, first: Answer | None) -> Answer:
+        """This engine's answer, which must be the first engine's, if there has been one."""
+        answer = await self._answer()
+        if first is not None and not agree(answer, first):
+            raise ShadowError(
+                f"this engine disagrees with the first on a fixed prompt: {answer} against {first}"
+            )
+        return answer
+
+    async def _answer(self) -> Answer:
         """One forward pass for each prompt. On scratch KV a second would read junk."""
         greedy = {"max_tokens": 1, "temperature": 0}
         refusals = []

@@ -2,12 +2,11 @@
 
 import mmap
 import queue
-import signal
-import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from shadow_core.engine.member import TICK, Member
+from shadow_core.engine.member import TICK, Member, die_on_signals
 from shadow_core.engine.pulse import SCHEDULER
 from shadow_core.journal import Changes, Journal, Units
 from shadow_core.memory.backend import round_up
@@ -52,7 +51,7 @@ class Station:
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._journal: Journal | None = None
         self._lineage = ""
-        self._tokens = 0  # in the steps that the device has in hand
+        self._steps: deque[int] = deque()  # the tokens of the steps that the device has in hand
         self._parked = False
 
         def rouse() -> None:
@@ -86,23 +85,20 @@ class Station:
 
     def allow(self, seconds: float = 0) -> None:
         """The scheduler has made progress, and what comes next may take this much longer."""
-        self._member.pulse.beat(SCHEDULER, seconds + self._tokens * self._per_token)
+        self._member.pulse.beat(SCHEDULER, seconds + sum(self._steps) * self._per_token)
 
     def step_issued(self, tokens: int) -> None:
-        self._tokens += tokens
+        self._steps.append(tokens)
         self.allow()
 
-    def step_finished(self, tokens: int) -> None:
-        self._tokens -= tokens
+    def step_finished(self) -> None:
+        self._steps.popleft()
         self.allow()
 
     def _halt(self, lineage: str) -> bool:
         self._lineage = lineage
         self._parked = self._cache.clear(lineage)
-        if threading.current_thread() is threading.main_thread():
-            # A graceful stop would abort the requests that a death lets the shadow continue.
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, signal.SIG_DFL)
+        die_on_signals()
         return self._parked
 
     def _open_journal(self, device: str, fingerprint: Message) -> None:

@@ -9,10 +9,10 @@ from dataclasses import replace
 from shadow_core.engine import client
 from shadow_core.engine.election import Lock, in_thread
 from shadow_core.engine.fence import Fence, Term
-from shadow_core.engine.probe import Probe, agree
+from shadow_core.engine.probe import Answer, Probe
 from shadow_core.engine.tree import Ending, Tree
 from shadow_core.errors import ShadowError
-from shadow_core.folder import Folder
+from shadow_core.folder import Folder, read_json, write_json
 from shadow_core.logs import log
 from shadow_core.memory.backend import HOST
 from shadow_core.settings import Spec
@@ -29,6 +29,7 @@ class Succession:
     def __init__(self, folder: Folder, engine: str, spec: Spec) -> None:
         self._folder, self._engine, self._spec = folder, engine, spec
         self._session = client.session(folder, engine, spec.api_key)
+        self._probe = Probe(self._session)
         self._lock = Lock(folder.engines)
         self.fence = Fence(folder, engine)
         self.term: Term | None = None
@@ -39,36 +40,35 @@ class Succession:
         self._marks: dict[str, float] = {}
 
     async def park(self, tree: Tree, progress: Callable[[str], None]) -> None:
-        probe = Probe(self._session)
-        await probe.wait_until_up(self._spec.health_route)
+        await self._probe.wait_until_up()
         progress("checking its answers")
         async with asyncio.timeout(CHECK_DEADLINE):
-            ranks = sorted(await tree.order("describe"), key=lambda rank: rank["rank"])
-            answer = await probe.answer()
-            if ranks[0]["probe"] is not None and not agree(answer, ranks[0]["probe"]):
-                raise ShadowError(
-                    f"this engine disagrees with the first on a fixed prompt: {answer} "
-                    f"against {ranks[0]['probe']}"
-                )
+            ranks = await self._describe(tree)
+            answer = await self._probe.check(ranks[0]["probe"])
             on_gpu = ranks[0]["device"] != HOST
             for length in (2000, 1100, 600) if on_gpu else ():
-                await probe.warm_up(length)
+                await self._probe.warm_up(length)
             await tree.order("trim")
             # What these allocate stays cached, so a takeover's first steps need no new memory.
-            await probe.warm_up(*[60] * 16 if on_gpu else (8, 8))
+            await self._probe.warm_up(*[60] * 16 if on_gpu else (8, 8))
             _check_hooks(await tree.order("audit"))
-
-            generations = "".join(rank["generation"] for rank in ranks)
-            self._lineage = hashlib.sha256(generations.encode()).hexdigest()[:16]
             while not all(await tree.order("halt", lineage=self._lineage)):
                 await asyncio.sleep(0.01)
-            held = await tree.order("park_memory", probe=answer)
-            self.memory = {key: sum(rank[key] for rank in held) for key in held[0]}
-            if all(rank["shared"] for rank in ranks):
+            await self._park_memory(tree, answer)
+            if self.kv == "shared":
                 first = {key: ranks[0][key] for key in ("device", "fingerprint")}
                 await tree.order("open_journal", **first)
-            else:
-                self.kv = "deferred"
+
+    async def _describe(self, tree: Tree) -> list[Message]:
+        ranks = sorted(await tree.order("describe"), key=lambda rank: rank["rank"])
+        generations = "".join(rank["generation"] for rank in ranks)
+        self._lineage = hashlib.sha256(generations.encode()).hexdigest()[:16]
+        self.kv = "shared" if all(rank["shared"] for rank in ranks) else "deferred"
+        return ranks
+
+    async def _park_memory(self, tree: Tree, answer: Answer | None) -> None:
+        held = await tree.order("park_memory", probe=answer)
+        self.memory = {key: sum(rank[key] for rank in held) for key in held[0]}
         await self.fence.witness()
 
     def is_unopposed(self) -> bool:
@@ -98,17 +98,9 @@ class Succession:
         earlier = self.fence.terms
         self.term = Term(self._folder.engines / self._engine, time.monotonic(), bool(earlier))
         self.term.save()
-        async with asyncio.timeout(WAKE_DEADLINE):
-            kept = None
-            if suspicion := self.fence.suspicion():
-                log.warning("dropping the KV cache: %s", suspicion)
-            elif self.kv == "shared":
-                (kept,) = await tree.order("resume")
-            self._quarantined = kept is not None
-            if kept is None:
-                await self._start_cold(tree)
-            self._marks["kv"] = time.monotonic()
-        await changes.replay(self._folder, self._lineage, self._session)
+        kept = await self._wake(tree)
+        self._marks["kv"] = time.monotonic()
+        await changes.replay(self._folder, self._lineage, self._session, self._spec.admin_key)
         await tree.order("serve", lineage=self._lineage)
         self._marks["state"] = time.monotonic()
         if not earlier:
@@ -132,12 +124,21 @@ class Succession:
             },
         }
 
-    async def _start_cold(self, tree: Tree) -> None:
-        await tree.order("discard")
-        if self.kv == "shared":  # fresh pages need no fence, but these are the dead engine's
-            await self.fence.pass_far()
-        await tree.order("wipe")
-        await tree.order("restart")
+    async def _wake(self, tree: Tree) -> int | None:
+        """Give the engine its KV memory. Returns the tokens kept in it, or None if it is cold."""
+        async with asyncio.timeout(WAKE_DEADLINE):
+            if self.kv == "shared":
+                if suspicion := self.fence.suspicion():
+                    log.warning("dropping the KV cache: %s", suspicion)
+                elif (kept := (await tree.order("resume"))[0]) is not None:
+                    self._quarantined = True
+                    return int(kept)
+            await tree.order("discard")
+            if self.kv == "shared":  # fresh pages need no fence, but these are the dead engine's
+                await self.fence.pass_far()
+            await tree.order("wipe")
+            await tree.order("restart")
+        return None
 
     async def settle(self, tree: Tree) -> None:
         """While serving: wait out the earlier engines, then use the units that they had in hand."""
@@ -153,6 +154,31 @@ class Succession:
                 replace(self.term, ending=ending).save()
         finally:
             self._lock.give_up()
+
+
+class EarlySuccession(Succession):
+    """For an engine that parks in the middle of its start, and is checked once it has finished."""
+
+    async def park(self, tree: Tree, progress: Callable[[str], None]) -> None:
+        while not tree.takers("unpark"):
+            if tree.takers("serve"):  # its HTTP server is up, so it did not stop where it should
+                _check_hooks(await tree.order("audit"))
+                raise ShadowError("the engine started without parking")
+            await asyncio.sleep(0.1)
+        await self._describe(tree)
+        await self._park_memory(tree, None)
+
+    async def _wake(self, tree: Tree) -> None:
+        async with asyncio.timeout(CHECK_DEADLINE):
+            await self.fence.pass_far()  # the engine sizes its pool by the memory that is free
+            await tree.order("unpark")
+            await self._probe.wait_until_up()
+            _check_hooks(await tree.order("audit"))
+            first = read_json(self._folder.first_answer) or {}
+            answer = await self._probe.check(first.get(self._lineage))
+            if self._lineage not in first:
+                write_json(self._folder.first_answer, {self._lineage: answer})
+            await tree.order("halt", lineage=self._lineage)
 
 
 def _check_hooks(audits: list[dict[str, str | None]]) -> None:

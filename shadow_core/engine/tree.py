@@ -44,6 +44,7 @@ class Joined:
     pid: int
     channel: Channel
     pulse: Pulse
+    tether: int
     orders: set[str] = field(default_factory=set)
     device: str | None = None
 
@@ -83,6 +84,7 @@ class Tree:
     def end(self, ending: Ending) -> None:
         if self._once.acquire(blocking=False):
             self._top.kill()
+            wire.close_all(member.tether for member in self.members)  # MPI leaves the group
             self._on_end(ending)
 
     async def gone(self) -> None:
@@ -98,10 +100,10 @@ class Tree:
                     os.waitpid(process.pid, os.WNOHANG)
             await asyncio.sleep(0.01)
 
-    async def attend(self, channel: Channel, greeting: Message) -> None:
+    async def attend(self, channel: Channel, greeting: Message, tether: int) -> None:
         """Listen to one process for as long as it lives."""
         pid = greeting["pid"]
-        member = Joined(pid, channel, Pulse(self._home / f"{pid}.pulse"))
+        member = Joined(pid, channel, Pulse(self._home / f"{pid}.pulse"), tether)
         self.members.append(member)
 
         def watch() -> None:
@@ -130,10 +132,12 @@ class Tree:
             member.channel.send({"op": op, "id": number, "arguments": arguments})
         return await result
 
+    def takers(self, op: str) -> list[Joined]:
+        return [member for member in self.members if op in member.orders]
+
     async def order(self, op: str, **arguments: Any) -> list[Any]:
         """Give an order to each process that takes it, and return their results."""
-        takers = [member for member in self.members if op in member.orders]
-        if not takers:
+        if not (takers := self.takers(op)):
             raise ShadowError(f"no process of the engine can {op}: one of its hooks never fired")
         return await asyncio.gather(*(self.tell(member, op, **arguments) for member in takers))
 

@@ -1,6 +1,8 @@
 """The memory of one engine process that owns a device. This is what plugins call."""
 
 import hashlib
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +13,7 @@ from shadow_core.errors import OutOfMemory, ShadowError, size_text
 from shadow_core.logs import log
 from shadow_core.memory.arena import SCRATCH, too_little
 from shadow_core.memory.backend import HOST, open_backend
-from shadow_core.memory.kv import KvMemory
+from shadow_core.memory.kv import WAKE_DEADLINE, KvMemory
 from shadow_core.memory.lease import Lease
 from shadow_core.wire import Message
 
@@ -84,10 +86,14 @@ class Rank:
                 only_copies and before is not None and before == weights.allocations()
             )
 
-    def kv_budget(self, measure: Callable[[], int], fixed: bool) -> int:
+    def kv_budget(
+        self, measure: Callable[[], int], fixed: bool, activations: int = 0, trial: int = 0
+    ) -> int:
         """Bytes for KV: what the engine would take alone, less room for a shadow at its peak.
 
         Only the first engine measures: beside it there is no free memory to find.
+        `activations` is for an engine that has not yet run the model, and so has had no peak.
+        `trial` is the size of a trial KV pool that each engine holds while it measures.
         """
 
         def leave_room() -> int:
@@ -98,8 +104,8 @@ class Rank:
 
             weights = sum(weights.size for weights in self._weights)
             stats = torch.cuda.memory_stats()
-            peak = max(stats["allocated_bytes.all.peak"] - weights, 0)
-            room = peak + SCRATCH + UNCOUNTED
+            peak = max(stats["allocated_bytes.all.peak"] - weights, activations)
+            room = peak + trial + SCRATCH + UNCOUNTED
             torch.cuda.empty_cache()
             if not fixed and budget <= room:
                 raise OutOfMemory(
@@ -107,30 +113,39 @@ class Rank:
                     f"needed, {size_text(max(budget, 0))} free within the engine's memory limit"
                 )
             budget = budget if fixed else budget - room
-            self.require_free(budget + room, "the KV cache and a shadow")
+            self.require_free(budget + room - trial, "the KV cache and a shadow")
             log.info("KV gets %s, which leaves %s for a shadow", *map(size_text, (budget, room)))
             return budget
 
         return int(self._decide("kv_budget", leave_room))
 
-    @contextmanager
-    def kv_allocation(
-        self, wanted: Callable[[int], bool], unkeepable: str | None
-    ) -> Iterator[None]:
-        """The scope in which the engine makes its KV tensors.
+    def defer_kv(self, reason: str | None) -> None:
+        """If there is a reason why this model's cache cannot outlive an engine, do not keep it."""
+        if reason and self._shared:
+            log.warning("using --shadow-kv deferred: %s", reason)
+            self._shared = False
 
-        `unkeepable` says why this model's cache cannot outlive an engine, if it cannot.
-        """
+    @contextmanager
+    def kv_allocation(self, wanted: Callable[[int], bool]) -> Iterator[None]:
+        """The scope in which the engine makes KV tensors, whose sizes in bytes are `wanted`."""
         from shadow_core.memory.tensors import Zeros
 
-        if unkeepable and self._shared:
-            log.warning("using --shadow-kv deferred: %s", unkeepable)
-            self._shared = False
         before = self.kv.size
         with Zeros(self.on_gpu, wanted, self.kv.take):
             yield
         if self.kv.size == before:
             raise ShadowError("the engine made its KV cache in a way that our hook does not cover")
+        self._member.progress("capturing graphs and warming up")
+
+    def park_until_promoted(self, needed: int) -> None:
+        """For an engine that parks early. Returns once `needed` bytes are free for its KV."""
+        promoted = threading.Event()
+        self._member.offer(unpark=promoted.set)
+        promoted.wait()
+        deadline = time.monotonic() + WAKE_DEADLINE
+        while needed > self._backend.memory()[0] and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self.require_free(needed, "the KV cache")
         self._member.progress("capturing graphs and warming up")
 
     def _decide(self, fact: str, decide: Callable[[], Any]) -> Any:

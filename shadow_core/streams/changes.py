@@ -35,8 +35,13 @@ def record(folder: Folder, lineage: str, route: str, change: Change, body: bytes
     write_json(folder.changes, {"lineage": lineage, "changes": standing})
 
 
-async def replay(folder: Folder, lineage: str, session: aiohttp.ClientSession) -> None:
+async def replay(
+    folder: Folder, lineage: str, session: aiohttp.ClientSession, key: str | None
+) -> None:
+    headers = {"Authorization": f"Bearer {key}"} if key else None
     for name, (route, fields) in _standing(folder, lineage).items():
-        async with session.post(BASE + route, json=fields, timeout=REPLAY_TIMEOUT) as response:
+        async with session.post(
+            BASE + route, json=fields, headers=headers, timeout=REPLAY_TIMEOUT
+        ) as response:
             if not response.ok:  # requests that need it will be refused by name
                 log.error("%r is lost: %s now says %r", name, route, await response.text())

@@ -1,17 +1,17 @@
 """Two ASGI layers around an engine's HTTP application, and the hook that puts them there."""
 
 import asyncio
+import functools
 import json
-import signal
 import socket
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from shadow_core import wire
-from shadow_core.engine.member import TICK, Member
+from shadow_core.engine.member import TICK, Member, die_on_signals, join
 from shadow_core.engine.pulse import FRONTEND
-from shadow_core.hooks import Original
+from shadow_core.hooks import Hook, Original
 from shadow_core.streams import changes, marks, transcript
 from shadow_core.streams.transcript import Transcript
 
@@ -188,14 +188,17 @@ class _Outer:
             transcript.current.reset(token)  # the connection's next request inherits this context
 
 
-async def start_server(
-    member: Member,
-    routes: Routes,
-    original: Original,
-    server: Any,
-    sockets: list[socket.socket] | None = None,
+def hook(routes: Routes) -> Hook:
+    """All our engines serve with uvicorn."""
+    wrapper = functools.partial(_start_server, routes)
+    return Hook("uvicorn.server:Server.startup", wrapper, ("self", "sockets"))
+
+
+async def _start_server(
+    routes: Routes, original: Original, server: Any, sockets: list[socket.socket] | None = None
 ) -> None:
-    """The wrapper of `uvicorn.Server.startup`: serve in plain HTTP on the private socket alone."""
+    """Serve in plain HTTP on the private socket alone."""
+    member = join()
     config = server.config
     config.app.router.middleware_stack = _inner(config.app.router.middleware_stack)
     config.loaded_app = _Outer(config.loaded_app, member, routes)
@@ -211,6 +214,9 @@ async def start_server(
         member.pulse.beat(FRONTEND)
         loop.call_later(2 * TICK, beat)
 
+    def halt(lineage: str) -> bool:
+        die_on_signals()
+        return True
+
     beat()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_DFL)  # a graceful stop would abort what can be continued
+    member.offer(loop.call_soon_threadsafe, halt=halt)

@@ -1,10 +1,13 @@
 """One request's record of what the engine has produced, as plugins write and read it."""
 
 import asyncio
+import base64
+import hashlib
 import itertools
 import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from array import array
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -22,8 +25,15 @@ _PINNED = (re.compile(rb'"id": ?"[^"]*"'), re.compile(rb'"created": ?\d+'))
 current: ContextVar["Transcript | None"] = ContextVar("transcript", default=None)
 
 
-class CannotContinue(Exception):
-    """This engine cannot reach the point where the client is."""
+class CannotContinue(ValueError):
+    """Engines pass a ValueError on to the client. A template with today's date can cause this."""
+
+    def __init__(self) -> None:
+        super().__init__("the prompt is no longer rendered as it was before the engine died")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
 def _encode(call: int, steps: list[Step]) -> bytes:
@@ -39,7 +49,7 @@ class Transcript:
 
     def __init__(self, scope: dict[str, Any], notes: bytes) -> None:
         self.scope = scope
-        self.pin = True  # false where the plugin keeps ids the same by itself
+        self.pin_id = True  # false where the plugin keeps ids the same by itself
         self.send: Callable[[bytes], Awaitable[None]] | None = None  # set once a stream has begun
         self._past: list[Any] = json.loads(b"[%b]" % notes)
         first = self._past[0] if self._past else None
@@ -64,13 +74,24 @@ class Transcript:
         outputs: list[list[Step]] = []
         for detailed, notes in itertools.groupby(self._past, lambda note: type(note) is dict):
             if detailed:
-                outputs.extend(note["steps"] for note in notes if note["call"] == call)
+                outputs.extend(note["steps"] for note in notes if note.get("call") == call)
             elif call == 0:
                 runs = [[note] if type(note) is int else note for note in notes]
                 if merge:
                     runs = [list(itertools.chain.from_iterable(runs))]
                 outputs.extend([{"index": 0, "tokens": tokens}] for tokens in runs)
         return outputs
+
+    def recall(self, prompt: str) -> list[int] | None:
+        """A prompt's tokens, if an earlier engine noted them. Tokenising is most of a resend."""
+        for note in itertools.takewhile(lambda note: type(note) is dict, self._past):
+            if "prompt" in note and note["prompt"] == _digest(prompt):
+                return array("I", base64.b64decode(note["ids"])).tolist()
+        return None
+
+    def remember(self, prompt: str, tokens: Sequence[int]) -> None:
+        packed = base64.b64encode(array("I", tokens).tobytes())
+        self._notes.append(b'{"prompt":"%b","ids":"%b"}' % (_digest(prompt).encode(), packed))
 
     def record(self, call: int, steps: list[Step]) -> None:
         """Note progress that the client has not seen, on a request that is not streamed."""
@@ -119,7 +140,7 @@ class Transcript:
         events, notes = b"".join(self._events), self._notes
         self._events, self._notes = [], []
         if self.send is not None and self._pins is None:
-            found = (pattern.search(events) for pattern in _PINNED if self.pin)
+            found = [self.pin_id and _PINNED[0].search(events), _PINNED[1].search(events)]
             self._pins = [match and match[0].decode() for match in found]
             notes.insert(0, json.dumps({"pins": self._pins}).encode())
         if last or self._lost:

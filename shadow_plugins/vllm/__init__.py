@@ -1,19 +1,9 @@
-"""vLLM's entry point. It runs in every vLLM process, so without the flag it only adds flags."""
+"""vLLM's entry point. Without the flag it only adds our options."""
 
-import functools
-import os
+from shadow_core import plugin
 
 DISTRIBUTION = "vllm"
 
 
-@functools.cache
 def register() -> None:
-    from shadow_core.settings import MEMBER_VARIABLE
-    from shadow_plugins.vllm import command
-
-    command.HOOKS.install()
-    if MEMBER_VARIABLE in os.environ:
-        from shadow_core.engine import member
-        from shadow_plugins.vllm.table import HOOKS
-
-        member.install(HOOKS)
+    plugin.activate(__name__)

@@ -156,7 +156,7 @@ def finish_step(original: Original, scheduler: Any, output: Any, *args: Any, **k
         tokens = output.total_num_scheduled_tokens
         _cache.step(issued=False, finished=tokens > 0)
         if tokens:
-            _station.step_finished(tokens)
+            _station.step_finished()
     return result
 
 

@@ -26,12 +26,7 @@ _VARIABLES = ("VLLM_USE_RUST_FRONTEND", "VLLM_ENABLE_RESPONSES_API_STORE")
 
 
 def unsupported(args: argparse.Namespace) -> dict[str, Any]:
-    def flag(name: str) -> str:
-        return "--" + name.replace("_", "-")
-
-    given = vars(args)
-    found: dict[str, Any] = {flag(name): given.get(name) for name in _SWITCHES.split()}
-    found |= {f"{flag(name)} above 1": (given.get(name) or 1) > 1 for name in _COUNTS.split()}
+    given, found = vars(args), settings.in_use(args, _SWITCHES, _COUNTS)
     found |= {name: os.environ.get(name, "0") not in ("", "0") for name in _VARIABLES}
     found["--data-parallel-rank"] = given.get("data_parallel_rank") is not None
     for name, refused in (
@@ -39,7 +34,7 @@ def unsupported(args: argparse.Namespace) -> dict[str, Any]:
         ("load_format", ("tensorizer", "modelexpress", "ipc_cache")),
         ("mm_processor_cache_type", ("shm",)),
     ):
-        found[f"{flag(name)} {given.get(name)}"] = given.get(name) in refused
+        found[f"--{name.replace('_', '-')} {given.get(name)}"] = given.get(name) in refused
     return found
 
 

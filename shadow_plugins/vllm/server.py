@@ -3,7 +3,6 @@
 from typing import Any
 
 from shadow_core.engine import member
-from shadow_core.errors import ShadowError
 from shadow_core.hooks import Original
 from shadow_core.streams import frontend
 from shadow_core.streams.changes import Change
@@ -31,22 +30,8 @@ async def run_server(original: Original, args: Any, **options: Any) -> None:
     args.uds = me.folder.http_socket(me.engine)
     args.ssl_keyfile = args.ssl_certfile = args.ssl_ca_certs = None
     args.enable_ssl_refresh = False
-    with me.guard():
-        try:
-            await original(args, **options)
-        except (OSError, ValueError) as error:  # what vLLM raises for a bad model or option
-            raise ShadowError(f"vLLM: {' '.join(str(error).split())[:1000]}") from None
-
-
-def start_http(original: Original, *args: Any, **kwargs: Any) -> Any:
-    return frontend.start_server(member.join(), ROUTES, original, *args, **kwargs)
-
-
-def guarded(original: Original, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return original(*args, **kwargs)
-    except Exception as error:
-        member.join().fail(error)
+    with me.explain("vLLM"):
+        await original(args, **options)
 
 
 def propagate_error(_original: Original, _processor: Any, error: Exception) -> None:

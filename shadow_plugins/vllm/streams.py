@@ -18,6 +18,7 @@ from shadow_core.streams import transcript
 from shadow_core.streams.transcript import CannotContinue, Step, Transcript
 from shadow_plugins.vllm.resume import TOKENS
 
+CONTEXT = 32  # tokens before a token that can affect its text
 _UNNOTED = ("routed_experts", "new_sampling_mask", "prompt_token_id_logprobs", "error")
 
 
@@ -79,6 +80,29 @@ class Call:
 
 _calling: ContextVar[Call | None] = ContextVar("calling", default=None)
 _sequences: dict[str, tuple[Call, int]] = {}
+
+
+def make_renderer(original: Original, renderer: Any, *args: Any, **kwargs: Any) -> None:
+    original(renderer, *args, **kwargs)
+    flagged = hasattr(renderer, "_tokenize_text_prompt_async")  # 0.35 adds "was it truncated"
+    name = "_tokenize_text_prompt_async" if flagged else "_tokenize_prompt_async"
+    tokenize = getattr(renderer, name)
+
+    def result_of(tokens: list[int], prompt: Any) -> Any:
+        built = renderer._build_tokens_prompt(tokens, prompt)
+        return (built, False) if flagged else built
+
+    async def through_notes(prompt: Any, params: Any) -> Any:
+        record = transcript.current.get()
+        if record is not None and (tokens := record.recall(prompt["prompt"])):
+            return result_of(tokens, prompt)
+        result = await tokenize(prompt, params)
+        tokens = (result[0] if flagged else result)["prompt_token_ids"]
+        if record is not None and result == result_of(tokens, prompt):
+            record.remember(prompt["prompt"], tokens)
+        return result
+
+    setattr(renderer, name, through_notes)
 
 
 def generate(original: Original, llm: Any, *args: Any, **kwargs: Any) -> Any:
@@ -146,7 +170,9 @@ def _replay(call: Call, processor: Any, queue: Any, requests: dict[int, Any]) ->
         call.prompt = prompt
         return generated
     if any(step.get("prompt", prompt) != prompt for steps in past for step in steps):
-        raise CannotContinue("the prompt is no longer rendered as it was before the takeover")
+        raise CannotContinue
+    for request in requests.values():
+        _shorten_context(processor.request_states[request.request_id].detokenizer, request)
     outputs: deque[Any] = deque()
     for steps in past:
         for step in steps:
@@ -166,6 +192,14 @@ def _replay(call: Call, processor: Any, queue: Any, requests: dict[int, Any]) ->
     if outputs:
         queue.get_nowait = replayed_first
     return generated
+
+
+def _shorten_context(detokenizer: Any, request: Any) -> None:
+    """Before 0.35 the first token's text costs two decodings of the whole prompt."""
+    if hasattr(detokenizer, "stream") and len(request.prompt_token_ids or ()) > CONTEXT:
+        tail, skip = list(request.prompt_token_ids[-CONTEXT:]), detokenizer.skip_special_tokens
+        if detokenizer.tokenizer.decode(tail, skip):
+            detokenizer.stream = type(detokenizer.stream)(ids=tail, skip_special_tokens=skip)
 
 
 def _rebuild(request_id: str, step: Step) -> Any:

@@ -1,6 +1,8 @@
 """Every hook inside a vLLM engine. `command.CHECKED` has the versions they were checked against."""
 
+from shadow_core.engine.member import guarded
 from shadow_core.hooks import Hook, Hooks
+from shadow_core.streams import frontend
 from shadow_plugins.vllm import cache, command, resume, server, streams, worker
 
 _CORE = "vllm.v1.engine.core"
@@ -17,14 +19,15 @@ HOOKS = Hooks(
     [
         # The API server.
         Hook("vllm.entrypoints.cli.serve:run_server", server.run_server),
-        Hook("uvicorn.server:Server.startup", server.start_http, ("self", "sockets")),
+        frontend.hook(server.ROUTES),
+        Hook("vllm.renderers.base:BaseRenderer.__init__", streams.make_renderer),
         Hook("vllm.v1.engine.async_llm:AsyncLLM.generate", streams.generate, fires=False),
         Hook("vllm.v1.engine.async_llm:AsyncLLM.add_request", streams.add_request),
         Hook("vllm.v1.engine.core_client:AsyncMPClient.add_request_async", streams.submit),
         Hook(f"{_OUTPUTS}.process_outputs", streams.record, ("self", "engine_core_outputs")),
         Hook(f"{_OUTPUTS}.propagate_error", server.propagate_error, fires=False),
         # The engine core.
-        Hook(f"{_CORE}:EngineCore._initialize_kv_caches", server.guarded),
+        Hook(f"{_CORE}:EngineCore._initialize_kv_caches", guarded),
         Hook(f"{_CORE}:EngineCoreProc.run_busy_loop", cache.run_loop),
         Hook(f"{_CORE}:EngineCoreProc._handle_client_request", cache.handle_request),
         Hook(f"{_CORE}:EngineCore.preprocess_add_request", resume.restore_request),
@@ -56,7 +59,7 @@ HOOKS = Hooks(
             fires=False,
         ),
         Hook(f"{_WORKER}.initialize_from_config", worker.allocate_kv, ("self", "kv_cache_config")),
-        Hook(f"{_WORKER}.execute_model", server.guarded),
-        Hook(f"{_WORKER}.sample_tokens", server.guarded, fires=False),
+        Hook(f"{_WORKER}.execute_model", guarded),
+        Hook(f"{_WORKER}.sample_tokens", guarded, fires=False),
     ],
 )

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from shadow_core.memory.rank import Rank
 
 # The kinds of cache whose full blocks never change, and are all that a prefix hit needs.
-_KEEPABLE = {"FullAttentionSpec", "MLAAttentionSpec", "SlidingWindowSpec"}
+_KEEPABLE = {"FullAttention", "MLAAttention", "SlidingWindow"}
 
 _rank: "Rank"
 
@@ -104,11 +104,20 @@ def _kv_budget(worker: Any, measure: Original) -> int:
 
 
 def _unkeepable(kv_cache_config: Any) -> str | None:
-    groups = [group.kv_cache_spec for group in kv_cache_config.kv_cache_groups]
-    specs = [s for group in groups for s in getattr(group, "kv_cache_specs", {0: group}).values()]
-    if others := sorted({type(spec).__name__ for spec in specs} - _KEEPABLE):
+    kinds, block_sizes = set(), set()
+    for group in kv_cache_config.kv_cache_groups:
+        if hasattr(group, "manager_config"):  # 0.35
+            kinds.add(group.manager_config.manager_cls.__name__.removesuffix("Manager"))
+            block_sizes.add(group.block_size)
+            continue
+        for spec in getattr(
+            group.kv_cache_spec, "kv_cache_specs", {0: group.kv_cache_spec}
+        ).values():
+            kinds.add(type(spec).__name__.removesuffix("Spec"))
+            block_sizes.add(spec.block_size)
+    if others := sorted(kinds - _KEEPABLE):
         return f"a cache of kind {', '.join(others)} cannot be kept safely"
-    if len({spec.block_size for spec in specs}) > 1:
+    if len(block_sizes) > 1:
         return "a cache whose layers have different block sizes cannot be kept safely"
     return None
 
@@ -117,8 +126,6 @@ def allocate_kv(original: Original, worker: Any, kv_cache_config: Any) -> None:
     sizes = {tensor.size for tensor in kv_cache_config.kv_cache_tensors}
     if not sizes:  # an encoder
         return original(worker, kv_cache_config)  # type: ignore[no-any-return]
-    with (
-        member.join().guard(),
-        _rank.kv_allocation(sizes.__contains__, _unkeepable(kv_cache_config)),
-    ):
+    with member.join().guard(), _rank.kv_allocation(sizes.__contains__):
+        _rank.defer_kv(_unkeepable(kv_cache_config))
         original(worker, kv_cache_config)

@@ -31,7 +31,11 @@ def kinds(engine):
     schema = {"type": "json_schema", "json_schema": {"name": "tale", "schema": SCHEMA}}
     bodies = {
         "plain": {"prompt": STORY},
-        "stop string": {"prompt": COUNT, "stop": ["sixteen, seventeen", "never"], "max_tokens": 40},
+        "stop string": {
+            "prompt": STORY,
+            "stop": ["six, seven, eight", "two, four"],
+            **dictate(COUNT),
+        },
         "split characters": {"prompt": STORY, "max_tokens": 60, **dictate("🦊狐🌊 ünï 灯台🕯")},
         "several prompts": {"prompt": [STORY, COUNT]},
         "logprobs": {"prompt": STORY, "logprobs": 2},

@@ -1,7 +1,5 @@
 """How to start each real engine on the CPU, and how it spells a request's extras."""
 
-from dataclasses import dataclass
-
 from tests.harness import program
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -9,6 +7,7 @@ PATIENCE = 600
 ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",  # its threads spin, which is ruinous beside a starting engine
+    "SGLANG_HOST_IP": "127.0.0.1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -16,12 +15,24 @@ ENV = {
 
 
 def vllm(model=CHAT_MODEL):
-    flags = "--host 127.0.0.1 --enforce-eager --dtype float32 --max-model-len 1024"
+    flags = "--host 127.0.0.1 --enforce-eager --dtype float32 --max-model-len 1024 --block-size 32"
     flags += " --kv-cache-memory-bytes 268435456 --enable-prompt-tokens-details"
     return [program("vllm", "vllm"), "serve", model, *flags.split()]
 
 
-@dataclass
+def sglang(model=CHAT_MODEL):
+    flags = "--host 127.0.0.1 --device cpu --dtype float32 --context-length 1024 --sleep-on-idle"
+    flags += " --max-total-tokens 8192 --cuda-graph-backend-prefill disabled --enable-cache-report"
+    return [
+        program("sglang", "python"),
+        "-m",
+        "sglang.launch_server",
+        "--model-path",
+        model,
+        *flags.split(),
+    ]
+
+
 class Vllm:
     name = "vllm"
     flush = "/reset_prefix_cache"
@@ -36,4 +47,16 @@ class Vllm:
         return {"structured_outputs": {"regex": pattern}}
 
 
-ENGINES = [Vllm()]
+class Sglang:
+    name = "sglang"
+    flush = "/flush_cache"
+
+    def command(self):
+        parsers = "--tool-call-parser qwen25 --reasoning-parser qwen3"
+        return [*sglang(), *parsers.split()]
+
+    def regex(self, pattern):
+        return {"regex": pattern}
+
+
+ENGINES = [Vllm(), Sglang()]

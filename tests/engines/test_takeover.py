@@ -147,7 +147,7 @@ def test_a_stream_cut_at_any_point_continues_to_the_same_answer(worker, engine, 
 @pytest.mark.parametrize("victim", ["device process", "API server"])
 def test_every_kind_of_request_survives_a_kill(worker, bodies, stock, victim):
     old = worker.armed()
-    prompt = f"{victim}: {STORY * 12}"
+    prompt = f"{victim}: {STORY * 16}"
     for salt in ("a", "a"):
         hits = cached_tokens(worker, prompt, cache_salt=salt)
     continued = 'shadow_engine_requests_carried_total{how="continued"}'
@@ -171,8 +171,8 @@ def test_a_flushed_cache_stays_flushed_through_a_drill(worker, engine):
     worker.armed()
     assert answers(f"{worker.url}/health")
     assert request(f"{worker.url}/v1/models").status == 401
-    assert [cached_tokens(worker, "flushed " + STORY * 4) > 0 for _ in range(2)] == [False, True]
+    assert [cached_tokens(worker, "flushed " + STORY * 6) > 0 for _ in range(2)] == [False, True]
     wait_for(lambda: request(worker.url + engine.flush, b"", AUTH).status == 200)
     result = cli("drill", "--dir", worker.folder, "--streams", 2)
     assert result.returncode == 0 and "Failed requests: 0 of 3" in result.stdout, result
-    assert cached_tokens(worker, "flushed " + STORY * 4) == 0
+    assert cached_tokens(worker, "flushed " + STORY * 6) == 0

@@ -76,7 +76,7 @@ class CudaDevice:
 
         self.model = self.rank.load(load)
         self.rank.kv_budget(lambda: BLOCKS * WORDS * 8, fixed=True)
-        with self.rank.kv_allocation(lambda size: size > 1 << 20, None):
+        with self.rank.kv_allocation(lambda size: size > 1 << 20):
             self.kv = Kv(torch.zeros(BLOCKS, WORDS, dtype=torch.long, device="cuda"))
         self.fill([0, 1])  # so that these kernels are loaded before they are needed in a hurry
         self.damaged([0, 1])

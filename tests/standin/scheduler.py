@@ -140,7 +140,7 @@ def misbehave(station, text):
     elif text == "!prefill":
         station.step_issued(100)
         time.sleep(4)
-        station.step_finished(100)
+        station.step_finished()
     elif text == "!compile":
         spin = "import time\nend = time.time() + 5\nwhile time.time() < end: pass"
         subprocess.run([sys.executable, "-c", spin], check=True)
@@ -175,7 +175,7 @@ def main(args, link):
                         if text.endswith(" once"):
                             Path(args["quirks"] + text).touch()
                         misbehave(station, text.removesuffix(" once"))
-                        device.command(cache, text)
+                        device.command(cache, text.removesuffix(" once"))
                     key = device.key() + (quirk == "wrong")
                     running[request["id"]] = generate(cache, key, request)
                 running.pop(request.get("abort"), None)

@@ -1,7 +1,6 @@
 """The stand-in's HTTP process, in the shape of an OpenAI server."""
 
 import asyncio
-import functools
 import itertools
 import json
 import socket
@@ -179,10 +178,7 @@ class Server:
 
 
 def main(args):
-    def start(*args, **kwargs):
-        return functools.partial(frontend.start_server, member.join(), ROUTES)(*args, **kwargs)
-
-    hooks = [Hook("uvicorn.server:Server.startup", start)]
+    hooks = [frontend.hook(ROUTES)]
     hooks += [Hook(target, lambda original: original()) for target in args["hook"]]
     member.install(Hooks("shadow-engine", [], hooks))
     asyncio.run(Server(args).serve())

@@ -1,0 +1,9 @@
+"""SGLang's entry point. Without the flag it only adds our options."""
+
+from shadow_core import plugin
+
+DISTRIBUTION = "sglang"
+
+
+def register() -> None:
+    plugin.activate(__name__)

@@ -1,0 +1,169 @@
+"""SGLang's radix tree and slot allocator as the journal sees them.
+
+Slot numbers live on the GPU. So that the scheduler seldom waits for it, slots are claimed well
+ahead of their use, and published from copies that arrive later.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shadow_core import chains
+from shadow_core.chains import Chain, Chains
+from shadow_core.journal import Changes, Journal, Units
+
+PUBLISH_EVERY = 32  # tokens of a running request; a takeover recomputes fewer than this
+CLAIM_AHEAD = 8192
+
+
+def unkeepable(scheduler: Any) -> str | None:
+    tree, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
+    kinds = type(tree).__name__, type(allocator).__name__
+    if kinds != ("RadixCache", "TokenToKVPoolAllocator") or tree.disable or allocator.need_sort:
+        return f"only a RadixCache with a page size of 1 is kept, not {' on '.join(kinds)}"
+    if not scheduler.spec_algorithm.is_none():
+        return "the cache is not kept with speculative decoding"
+    return None
+
+
+class _Copy(NamedTuple):
+    done: Any  # a CUDA event
+    slots: Any
+    tokens: Any
+    key: int
+    start: int
+    as_of: int
+
+
+class SlotCache:
+    width = chains.WIDTH
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._tree, self._allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
+        self.units: int = self._allocator.size + 1  # slot 0 takes padding
+        self.journal: Journal | None = None
+        self._lengths: dict[int, int] = {}
+        self._quarantine: Any = None
+        self._forget()
+        if unkeepable(scheduler) is None:
+            self._alloc, self._allocator.alloc = self._allocator.alloc, self._claim_and_alloc
+            self._reset, self._tree.reset = self._tree.reset, self._reset_both
+            self._flush = scheduler.flush_wrapper._flush_cache
+            scheduler.flush_wrapper._flush_cache = self._flush_unless_fenced
+            self._finish = self._tree.cache_finished_req
+            self._tree.cache_finished_req = self._copy_and_finish
+
+    def _forget(self) -> None:
+        self._chains = Chains(self.units)
+        self._copies: deque[_Copy] = deque()
+        self._ahead = 0  # slots at the front of the free list that are claimed already
+
+    def clear(self, lineage: str) -> bool:
+        return bool(self._scheduler.is_fully_idle() and self._scheduler.flush_cache(False))
+
+    def _reset_both(self) -> None:
+        self._reset()
+        self._forget()
+        if self.journal is not None:
+            self.journal.forget()
+
+    def _flush_unless_fenced(self, *args: Any, **kwargs: Any) -> bool:
+        """A flush frees every slot, so it is refused, as when busy, while some are hot."""
+        return self._quarantine is None and bool(self._flush(*args, **kwargs))
+
+    def follow(self, changes: Changes) -> None:
+        self._chains.follow(changes)
+
+    def _insert(self, tokens: Units, key: str | None, slots: Any) -> Any:
+        from sglang.srt.mem_cache.base_prefix_cache import InsertParams
+        from sglang.srt.mem_cache.radix_cache import RadixKey
+
+        key_ = RadixKey(array("q", tokens.astype(np.int64).tobytes()), key)
+        return self._tree.insert(InsertParams(key=key_, value=slots))
+
+    def adopt(self, hot: Units) -> int:
+        import torch
+
+        found = list(self._chains.take())
+        hot = hot[hot != 0]
+        parts = [hot, *(chain.slots for chain in found)]
+        device = self._allocator.device
+        hot_slots, *values = (
+            torch.from_numpy(np.concatenate(parts)).to(device).split([*map(len, parts)])
+        )
+        free = np.ones(self.units, bool)
+        free[0] = free[hot] = False
+        if len(hot):  # as a locked node, since SGLang checks that every slot is accounted for
+            self._quarantine = self._insert(hot, "quarantine", hot_slots).last_device_node
+            self._tree.inc_lock_ref(self._quarantine)
+        for chain, slots in zip(found, values, strict=True):
+            known = self._insert(chain.tokens, f"{chain.key:032x}" if chain.key else None, slots)
+            free[chain.slots[known.prefix_len :]] = False
+        self._allocator.free_pages = torch.from_numpy(np.flatnonzero(free)).to(device)
+        return int(self._tree.evictable_size())
+
+    def release(self) -> None:
+        if (node := self._quarantine) is not None:
+            self._tree.dec_lock_ref(node)
+            self._tree._delete_leaf(node)
+            self._allocator.free(node.value)
+            self._scheduler.running_batch.batch_is_full = False
+            self._quarantine = None
+
+    def _claim_and_alloc(self, count: int) -> Any:
+        if self.journal is not None and count > self._ahead:
+            ahead = min(CLAIM_AHEAD, self.units // 32)
+            slots = self._allocator.free_pages[self._ahead : count + ahead].cpu().numpy()
+            self._chains.claim(self.journal, slots)
+            self._ahead += len(slots)
+        if (taken := self._alloc(count)) is not None:
+            self._ahead = max(self._ahead - count, 0)
+        return taken
+
+    @contextmanager
+    def results_of(self, requests: list[Any]) -> Iterator[None]:
+        """A request that gains a token in this scope has had the KV of all before it written."""
+        if self.journal is not None:
+            self._lengths = {id(request): len(request.output_ids) for request in requests}
+        yield
+        for request in requests if self._lengths else ():
+            due = len(request.output_ids) >= vars(request).get("shadow_due", 0)
+            if due and not request.finished():
+                self._copy(request)
+        self._lengths = {}
+
+    def _copy_and_finish(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        self._copy(request)
+        return self._finish(request, *args, **kwargs)
+
+    def _copy(self, request: Any) -> None:
+        import torch
+
+        generated = len(request.output_ids)
+        plain = request.input_embeds is None and request.positional_embed_overrides is None
+        if generated <= self._lengths.get(id(request), generated) or not plain:
+            return
+        end = len(request.origin_input_ids) + generated - 1
+        retractions, copied = vars(request).get("shadow_copied", (0, 0))
+        start = max(copied - 1, 0) if retractions == request.retraction_count else 0
+        request.shadow_copied = request.retraction_count, end
+        request.shadow_due = generated + PUBLISH_EVERY
+        row = self._tree.req_to_token_pool.req_to_token[request.req_pool_idx, start:end]
+        slots, done = row.to("cpu", non_blocking=True, copy=True), None
+        if row.is_cuda:
+            (done := torch.cuda.Event()).record()
+        tokens = (request.origin_input_ids + request.output_ids)[start:end]
+        key = int(request.extra_key or "0", 16)
+        self._copies.append(_Copy(done, slots, tokens, key, start, self._chains.claims))
+
+    def publish(self) -> None:
+        while self._copies and (self._copies[0].done is None or self._copies[0].done.query()):
+            copy = self._copies.popleft()
+            assert self.journal is not None
+            chain = Chain(copy.key, np.asarray(copy.tokens), copy.slots.numpy().astype(np.intp))
+            self._chains.publish(self.journal, chain, copy.start, copy.as_of)

@@ -1,0 +1,67 @@
+"""The model runner's weights and KV memory."""
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+from shadow_core.engine import member
+from shadow_core.errors import ShadowError
+from shadow_core.hooks import Original
+
+if TYPE_CHECKING:
+    from shadow_core.memory.rank import Rank
+
+_SHAPING = """
+    model_path revision json_model_override_args dtype quantization load_format kv_cache_dtype
+    page_size attention_backend max_total_tokens speculative_algorithm speculative_draft_model_path
+"""
+
+rank: "Rank"
+_only_copies = False
+_mem_fraction = 1.0
+
+
+def start(original: Original, *args: Any, **kwargs: Any) -> None:
+    global rank, _mem_fraction
+    from shadow_core.memory.rank import Rank, checkpoint_stamp
+    from shadow_core.memory.tensors import device_name
+    from shadow_plugins.sglang.table import HOOKS
+
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    if not given.get("is_draft_worker"):
+        options, model = given["server_args"], given["model_config"]
+        fingerprint = {name: str(getattr(options, name, None)) for name in _SHAPING.split()}
+        fingerprint |= {"engine": HOOKS.engine, "commit": str(model.hf_config._commit_hash)}
+        fingerprint["checkpoint"] = str(checkpoint_stamp(model.model_path))
+        device = "cpu" if options.device == "cpu" else f"{options.device}:{given['gpu_id']}"
+        rank = Rank(member.join(), device_name(device), 0, fingerprint)
+        _mem_fraction = given["mem_fraction_static"]
+    original(*args, **kwargs)
+
+
+def load_model(original: Original, **kwargs: Any) -> Any:
+    global _only_copies
+    # Quantised loaders and draft models keep Python values that come from what they read.
+    _only_copies = kwargs["model_config"].quantization is None and not kwargs["is_draft_worker"]
+    return rank.load(lambda: original(**kwargs), model_of=lambda loaded: loaded.model)
+
+
+def load_weights(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    read = model.load_weights
+    model.load_weights = lambda weights: rank.read_checkpoint(lambda: read(weights), _only_copies)
+    try:
+        return original(model, *args, **kwargs)
+    finally:
+        del model.load_weights
+
+
+def kv_budget(original: Original, configurator: Any, free_gib: float, *args: Any) -> int:
+    if getattr(configurator, "mambaish_config", None) is not None:
+        raise ShadowError("on SGLang, a model with recurrent state cannot have a shadow")
+    # A shadow needs what SGLang sets aside for one engine's activations and graphs.
+    aside = int(free_gib * (1 - _mem_fraction) * 2**30)
+    return rank.kv_budget(lambda: original(configurator, free_gib, *args), False, aside)
+
+
+def allocate_kv(original: Original, pool: Any) -> None:
+    with rank.kv_allocation(lambda _: True):
+        original(pool)

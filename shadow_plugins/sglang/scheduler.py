@@ -1,0 +1,50 @@
+"""The scheduler's loop."""
+
+from typing import Any
+
+from shadow_core.engine import member
+from shadow_core.engine.station import Station
+from shadow_core.errors import ShadowError
+from shadow_core.hooks import Original
+from shadow_plugins.sglang import resume, runner
+from shadow_plugins.sglang.cache import SlotCache, unkeepable
+
+CONTROL_ALLOWANCE = 600.0  # loading an adapter, or writing a profile
+
+_cache: SlotCache
+_station: Station
+
+
+def run_loop(original: Original, scheduler: Any) -> None:
+    global _cache, _station
+    me = member.join()
+    with me.guard():
+        if not runner.rank.kv.size:
+            raise ShadowError("SGLang made its KV cache in a way that our hooks do not cover")
+        runner.rank.defer_kv(unkeepable(scheduler))
+        resume.restore_penalties(lagging=scheduler.enable_overlap)
+        _cache = SlotCache(scheduler)
+        # The loop turns at least once a second by itself, so it needs no waking.
+        _station = Station(me, _cache, lambda: None, runner.rank.on_gpu)
+        original(scheduler)
+
+
+def take_requests(original: Original, scheduler: Any, requests: Any) -> Any:
+    if any("Tokenized" not in type(request).__name__ for request in requests):
+        _station.allow(CONTROL_ALLOWANCE)
+    result = original(scheduler, requests)
+    _cache.publish()
+    _station.turn()
+    return result
+
+
+def run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    _station.step_issued(batch.extend_num_tokens if batch.forward_mode.is_extend() else 1)
+    return original(scheduler, batch, *args, **kwargs)
+
+
+def finish_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    with _cache.results_of(batch.reqs):
+        result = original(scheduler, batch, *args, **kwargs)
+    _station.step_finished()
+    return result

@@ -1,0 +1,94 @@
+"""`trtllm-serve`: the `shadow_engine` key of its YAML, what we refuse, and starting a worker."""
+
+import inspect
+import os
+import socket
+import sys
+from typing import Any
+
+from shadow_core import settings
+from shadow_core.errors import ShadowError
+from shadow_core.hooks import Hook, Hooks, Original
+from shadow_core.settings import MEMBER_VARIABLE, Listen, Options
+
+CHECKED = ()
+KEYS = ("shadow_engine", "shadow-engine")
+WARNING = "the TensorRT-LLM plugin is experimental, and has never run against TensorRT-LLM itself"
+
+_SWITCHES = """
+    sleep_config enable_sleep gms_config kv_connector_config cache_transceiver_config dwdp_config
+    encode_only mm_encoder_only orchestrator_type skip_tokenizer_init
+"""
+_COUNTS = """
+    tensor_parallel_size pipeline_parallel_size context_parallel_size moe_expert_parallel_size
+    num_serve_frontends
+"""
+_SERVER = "server_role disagg_cluster_config metadata_server_cfg report_addr"
+
+
+def read_options(value: Any) -> Options | None:
+    if value is None or value is False:
+        return None
+    if value is not True and not isinstance(value, dict):
+        raise ShadowError(f"shadow_engine must be true, false or a mapping, not {value!r}")
+    options = Options.from_mapping({} if value is True else value, {"kv": "deferred"})
+    if options.kv != "deferred":
+        raise ShadowError("shadow_engine: kv: shared cannot be used with TensorRT-LLM")
+    return options
+
+
+def unsupported(llm_args: dict[str, Any], server_args: dict[str, Any]) -> dict[str, Any]:
+    found = {name: llm_args.get(name) for name in _SWITCHES.split()}
+    found |= {f"{name} above 1": (llm_args.get(name) or 1) > 1 for name in _COUNTS.split()}
+    found |= {name: server_args.get(name) for name in _SERVER.split()}
+    for name, usual in (("backend", "pytorch"), ("load_format", "auto")):
+        value = llm_args.get(name, usual)
+        found[f"{name} {value}"] = str(getattr(value, "name", value)).lower() != usual
+    moe = llm_args.get("moe_config")
+    balancer = (
+        moe.get("load_balancer") if isinstance(moe, dict) else getattr(moe, "load_balancer", None)
+    )
+    return found | {"moe_config.load_balancer": balancer}
+
+
+def _launch(original: Original, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    llm_args = call.arguments["llm_args"]
+    values = [llm_args.pop(key) for key in KEYS if key in llm_args]
+    if MEMBER_VARIABLE in os.environ:
+        return _serve_privately(original, call)
+    with settings.refusals():
+        if len(values) > 1:
+            raise ShadowError("the YAML has both shadow_engine and shadow-engine")
+        if values and (options := read_options(values[0])):
+            _become_worker(options, call.arguments)
+    return original(*args, **kwargs)
+
+
+def _become_worker(options: Options, arguments: dict[str, Any]) -> None:
+    from shadow_core import launch
+    from shadow_plugins.trtllm import table
+
+    print(f"shadow-engine: warning: {WARNING}", file=sys.stderr)
+    settings.refuse(unsupported(arguments["llm_args"], arguments))
+    table.HOOKS.check()
+    listen = Listen(arguments["host"], arguments["port"])
+    launch.become_worker(HOOKS, options, listen, api_key=None, parks_early=True)
+
+
+def _serve_privately(original: Original, call: inspect.BoundArguments) -> Any:
+    from shadow_core.engine import member
+
+    os.environ["TRTLLM_RESPONSES_API_DISABLE_STORE"] = "1"  # a takeover would lose the store
+    # It insists on binding a port, but never gets to listen on it.
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        call.arguments["host"], call.arguments["port"] = spare.getsockname()
+    with member.join().explain("TensorRT-LLM"):
+        return original(*call.args, **call.kwargs)
+
+
+HOOKS = Hooks(
+    "tensorrt_llm",
+    CHECKED,
+    [Hook("tensorrt_llm.commands.serve:launch_server", _launch, ("host", "port", "llm_args"))],
+)

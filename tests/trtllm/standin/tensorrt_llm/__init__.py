@@ -1,0 +1,1 @@
+"""A stand-in with TensorRT-LLM's names, order of calls and process layout, and none of its code."""
