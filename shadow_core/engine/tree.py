@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -47,6 +48,11 @@ class Joined:
     tether: int
     orders: set[str] = field(default_factory=set)
     device: str | None = None
+
+
+def was_killed(zombie: psutil.Process) -> bool:
+    status = int(Path(f"/proc/{zombie.pid}/stat").read_text().split()[-1])
+    return os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
 
 
 class Tree:
@@ -145,8 +151,9 @@ class Tree:
         """From now on the top process's other children, a detokeniser say, are vital too."""
         joined = {member.pid for member in self.members}
         for helper in psutil.Process(self._top.pid).children():
-            with suppress(ProcessLookupError, psutil.Error):
-                if helper.pid not in joined and helper.status() != psutil.STATUS_ZOMBIE:
+            with suppress(OSError, psutil.Error):
+                ended = helper.status() == psutil.STATUS_ZOMBIE and not was_killed(helper)
+                if helper.pid not in joined and not ended:
                     watch = self._watch_helper(helper.pid, os.pidfd_open(helper.pid))
                     self._watches.append(asyncio.create_task(watch))
 

@@ -1,23 +1,15 @@
 """Telling a hung engine from one that is idle, on a long step or compiling."""
 
 import asyncio
-import os
-import signal
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from shadow_core.engine.member import COMPILE_ALLOWANCE, TICK
-from shadow_core.engine.tree import Ending, Tree
+from shadow_core.engine.tree import Ending, Tree, was_killed
 
 SURVEY_INTERVAL = 1.0
-
-
-def _was_killed(zombie: psutil.Process) -> bool:
-    status = int(Path(f"/proc/{zombie.pid}/stat").read_text().split()[-1])
-    return os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
 
 
 class Watchdog:
@@ -41,9 +33,9 @@ class Watchdog:
             now = time.monotonic()
             pulses = (member.pulse.overdue() for member in self._tree.members)
             overdue = max(pulses, default=0) if self.started else 0
-            if now - surveyed > SURVEY_INTERVAL:
+            if (late := overdue > 2 * TICK) or now - surveyed > SURVEY_INTERVAL:
                 surveyed = now
-                self._survey(late=overdue > 2 * TICK)
+                self._survey(late)
             excused = now - self._compiled_at < self._timeout and overdue < COMPILE_ALLOWANCE
             if overdue > self._timeout and not excused:
                 self._tree.end(Ending("hang", f"no progress for {overdue:.1f} s"))
@@ -61,13 +53,15 @@ class Watchdog:
                 status = process.status()
                 if status == psutil.STATUS_STOPPED:
                     stopped[process.pid] = self._stopped_since.get(process.pid, time.monotonic())
-                elif status == psutil.STATUS_ZOMBIE and not self.started and _was_killed(process):
+                elif status == psutil.STATUS_ZOMBIE and not self.started and was_killed(process):
                     self._tree.end(Ending("killed", f"process {process.pid} died"))
                 elif late and process.pid not in joined and process.ppid() in joined:
                     seconds[process.pid] = sum(
                         sum(p.cpu_times()[:4]) for p in [process, *process.children(recursive=True)]
                     )
         # A child that is using the processor is a compiler that the engine waits for.
-        if any(used - self._helper_seconds.get(pid, used) > 0.2 for pid, used in seconds.items()):
+        if any(
+            used - self._helper_seconds.get(pid, used) > TICK / 10 for pid, used in seconds.items()
+        ):
             self.compiling()
         self._stopped_since, self._helper_seconds = stopped, seconds
