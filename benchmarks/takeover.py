@@ -195,6 +195,19 @@ def cached_share(stream: Stream) -> float:
     return hits / int(usage["prompt_tokens"])
 
 
+async def rearming(server: Server, folder: Folder) -> Result:
+    """The GPU's peak use while a shadow arms, and all that it has gained once that is parked."""
+    alone = peak = 0.0
+    while True:
+        used = await asyncio.to_thread(gpu_gib) or 0.0
+        state = await status.gather(folder)
+        if state["armed"]:
+            return {"peak_gpu_gib": peak, "parked_gib": (gpu_gib() or 0) - alone}
+        alone, peak = alone or used, max(peak, used)
+        await server.pause()
+        await asyncio.sleep(0.3)
+
+
 async def kill(server: Server, folder: Folder, streams: list[Stream], rearm: bool) -> Result:
     args, victim = server.args, await armed(server, folder)
     witnesses = [server.prompt(args.long_prompt)]
@@ -221,11 +234,7 @@ async def kill(server: Server, folder: Folder, streams: list[Stream], rearm: boo
         "timeline": timeline(streams, killed),
     }
     if rearm:
-        peak = 0.0
-        waiting = asyncio.create_task(armed(server, folder))
-        while not (await asyncio.wait([waiting], timeout=0.5))[0]:
-            peak = max(peak, await asyncio.to_thread(gpu_gib) or 0)
-        result |= {"armed_again_s": time.monotonic() - killed, "peak_gpu_gib": peak}
+        result |= await rearming(server, folder) | {"armed_again_s": time.monotonic() - killed}
     return result
 
 
@@ -243,6 +252,7 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[None]:
     await armed(server, folder)
     result["status"] = await status.gather(folder)
     if args.rounds:
+        result["parked_cpu_idle"] = await parked_cpu(folder, 3)
         busy = asyncio.create_task(parked_cpu(folder, 10))
         result["throughput"] = await server.throughput()
         result["parked_cpu_loaded"] = await busy
@@ -257,15 +267,6 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[None]:
     await asyncio.sleep(0.5)
     result["greedy"] = await server.greedy()
     result["failovers"] = (await status.gather(folder))["failovers"]
-    yield
-    if args.rounds:  # what the GPU gets back when a parked shadow goes is what it cost
-        await armed(server, folder)
-        result["parked_cpu_idle"] = await parked_cpu(folder, 3)
-        (parked,) = (e for e in (await status.gather(folder))["engines"] if e["role"] == "shadow")
-        with_shadow = gpu_gib()
-        os.kill(parked["pid"], signal.SIGKILL)
-        await asyncio.sleep(2)
-        result["parked_gib"] = with_shadow and with_shadow - (gpu_gib() or 0)
     await server.stop()
     result["gpu_gib_left"] = gpu_gib()
     yield
@@ -283,6 +284,7 @@ def summary(results: Result) -> Result:
             for kill in kills
         ]
         lines["armed again, s"] = [round(k["armed_again_s"], 1) for k in kills[:-1]]
+        lines["parked shadow, GiB"] = [round(k["parked_gib"], 2) for k in kills[:-1]]
         lines["failed requests"] = f"{len(ours['errors'])} of {ours['requests']}"
     lines |= {key: value for key, value in ours.items() if key.startswith("parked")}
     if base.get("throughput") and ours.get("throughput"):
@@ -325,7 +327,7 @@ if __name__ == "__main__":
     add("--port", type=int, default=8000)
     add("--kv", default="shared")
     add("--kills", type=int, default=5)
-    add("--rounds", type=int, default=3, help="of throughput; 0 also skips the shadow's costs")
+    add("--rounds", type=int, default=3, help="of throughput; 0 skips it")
     add("--streams", type=int, default=64)
     add("--prompt-tokens", type=int, default=2000)
     add("--tokens", type=int, default=400, help="in each answer")
