@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venvs/dev/bin
 DEV := .venvs/dev/.installed
+ENGINES := $(patsubst %,.venvs/%/.installed,vllm sglang routers)
 DEMO_ENGINE := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo vllm-gpu || echo vllm)
 unexport PYTHONDONTWRITEBYTECODE # engines start twice as slowly without bytecode
 
-.PHONY: demo test quick lint
+.PHONY: demo test extended quick lint
 
 demo: .venvs/$(DEMO_ENGINE)/.installed
 	.venvs/$(DEMO_ENGINE)/bin/python examples/demo.py
 
-test: .venvs/vllm/.installed .venvs/sglang/.installed .venvs/routers/.installed
-	$(BIN)/pytest
+test: $(ENGINES)
+	$(BIN)/pytest -m 'not extended'
+
+extended: $(ENGINES)
+	$(BIN)/pytest -m extended
 
 quick: $(DEV)
 	$(BIN)/pytest -m 'not slow and not engine'

@@ -25,13 +25,13 @@ import aiohttp
 import psutil
 import uvloop
 
+from benchmarks.plot import BUCKET, through_a_kill
 from shadow_core.cli import status
 from shadow_core.cli.load import Stream
 from shadow_core.folder import Folder, read_json, write_json
 from shadow_core.processes import Child
 
 Result = dict[str, Any]
-BUCKET = 0.1
 
 
 def nvidia_smi(query: str) -> list[list[str]]:
@@ -312,8 +312,6 @@ async def main(args: argparse.Namespace) -> None:
     results = {half.__name__: read_json(path) or {} for half, path in paths.items()}
     print(json.dumps(summary(results), indent=1))
     if results["stock"].get("timeline") and results["shadow"].get("kills"):
-        from benchmarks.plot import through_a_kill
-
         through_a_kill(results, args.out / f"{args.name}.png")
 
 

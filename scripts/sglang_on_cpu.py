@@ -11,6 +11,6 @@ def register():
     xgrammar_backend._allocate_token_bitmask = lambda vocab_size, batch_size: (
         xgrammar.allocate_token_bitmask(batch_size, vocab_size)
     )
-    xgrammar_backend.XGrammarGrammar.apply_vocab_mask = lambda _, logits, mask: (
-        xgrammar.apply_token_bitmask_inplace(logits, mask)
+    xgrammar_backend.XGrammarGrammar.apply_vocab_mask = lambda _, logits, vocab_mask: (
+        xgrammar.apply_token_bitmask_inplace(logits, vocab_mask)
     )

@@ -77,6 +77,18 @@ def answers(url):
     return False
 
 
+def refusal(worker, timeout=30):
+    """The one error with which a worker ends, having left nothing."""
+    family = set()
+    wait_for(
+        lambda: family.update(worker.family()) or worker.process.poll() is not None, timeout=timeout
+    )
+    assert worker.process.returncode == 2
+    wait_for(lambda: not any(map(is_alive, family)))
+    (line,) = [line for line in worker.log.splitlines() if "ERROR" in line or "error:" in line]
+    return line
+
+
 class Process:
     """A command whose output goes to a file."""
 
@@ -231,11 +243,15 @@ class Load:
             for n in range(clients)
         ]
 
+    @staticmethod
+    def prompt(client, number):
+        return f"client {client} asks question {number % 5}"
+
     def _run(self, url, body, client):
         for number in range(100_000):
             if self._stopping.is_set():
                 return
-            prompt = f"client {client} asks question {number % 5}"
+            prompt = self.prompt(client, number)
             stream = Stream(url, {"prompt": prompt, "max_tokens": 30, **body})
             stream.join()
             stream.prompt = prompt

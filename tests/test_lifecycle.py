@@ -11,20 +11,10 @@ import subprocess
 import psutil
 import pytest
 
-from tests.harness import STANDIN, Stream, answers, cli, is_alive, request, wait_for
+from tests.harness import STANDIN, Stream, answers, cli, is_alive, refusal, request, wait_for
 from tests.standin.model import expected
 
 slow = pytest.mark.slow
-
-
-def refusal(worker):
-    """The one error with which a worker ends, having left nothing."""
-    family = set()
-    wait_for(lambda: family.update(worker.family()) or worker.process.poll() is not None)
-    assert worker.process.returncode == 2
-    wait_for(lambda: not any(map(is_alive, family)))
-    (line,) = [line for line in worker.log.splitlines() if "ERROR" in line or "error:" in line]
-    return line
 
 
 def test_status_has_the_promised_keys(worker):

@@ -15,6 +15,8 @@ _SHAPING = """
     page_size attention_backend max_total_tokens speculative_algorithm speculative_draft_model_path
 """
 
+MOST_ASIDE = 0.15  # of the GPU; a user who sets aside more is leaving it for something else
+
 rank: "Rank"
 _only_copies = False
 _mem_fraction = 1.0
@@ -58,7 +60,7 @@ def kv_budget(original: Original, configurator: Any, free_gib: float, *args: Any
     if getattr(configurator, "mambaish_config", None) is not None:
         raise ShadowError("on SGLang, a model with recurrent state cannot have a shadow")
     # A shadow needs what SGLang sets aside for one engine's activations and graphs.
-    aside = int(free_gib * (1 - _mem_fraction) * 2**30)
+    aside = int(free_gib * min(1 - _mem_fraction, MOST_ASIDE) * 2**30)
     return rank.kv_budget(lambda: original(configurator, free_gib, *args), False, aside)
 
 

@@ -17,6 +17,8 @@ SCHEMA = {
     "required": ["who", "where", "why"],
     "additionalProperties": False,
 }
+COMMON = {"model": CHAT_MODEL, "temperature": 0, "max_tokens": 24}
+PENALISED = {"prompt": "la la la la", "frequency_penalty": 1.5, "presence_penalty": 0.5}
 
 
 def kinds(engine):
@@ -33,14 +35,13 @@ def kinds(engine):
         "plain": {"prompt": STORY},
         "stop string": {
             "prompt": STORY,
-            "stop": ["six, seven, eight", "two, four"],
+            "stop": ["three, four", "two, five"],
             **dictate(COUNT),
         },
         "split characters": {"prompt": STORY, "max_tokens": 60, **dictate("🦊狐🌊 ünï 灯台🕯")},
         "several prompts": {"prompt": [STORY, COUNT]},
         "logprobs": {"prompt": STORY, "logprobs": 2},
         "echo": {"prompt": COUNT, "echo": True, "logprobs": 1},
-        "penalties": {"prompt": "la la la la", "frequency_penalty": 1.5, "presence_penalty": 0.5},
         "least tokens": {"prompt": COUNT, "stop": [","], "min_tokens": 14},
         # Engines refuse n above 1 with a temperature of 0. With one candidate it is the same.
         "n": chat("Name a colour.", n=2, temperature=1, top_k=1, ignore_eos=True),
@@ -51,8 +52,9 @@ def kinds(engine):
         ),
         "tool call": chat("Weather?", tools=TOOLS, max_tokens=80, **dictate(f"</think>{CALL}")),
     }
-    common = {"model": CHAT_MODEL, "temperature": 0, "max_tokens": 24}
-    return {name: common | body for name, body in bodies.items()}
+    if engine.penalties_ignore_batching:
+        bodies["penalties"] = PENALISED
+    return {name: COMMON | body for name, body in bodies.items()}
 
 
 def route(body):

@@ -36,6 +36,7 @@ def sglang(model=CHAT_MODEL):
 class Vllm:
     name = "vllm"
     flush = "/reset_prefix_cache"
+    penalties_ignore_batching = True
 
     def command(self):
         # The grammar applies inside reasoning too, so that a test can dictate a whole answer.
@@ -50,6 +51,7 @@ class Vllm:
 class Sglang:
     name = "sglang"
     flush = "/flush_cache"
+    penalties_ignore_batching = False  # stock 0.5 counts a token a step late, or not, by its batch
 
     def command(self):
         parsers = "--tool-call-parser qwen25 --reasoning-parser qwen3"

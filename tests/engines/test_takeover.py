@@ -11,7 +11,16 @@ import pytest
 from shadow_core.engine import client
 from shadow_core.folder import Folder
 from shadow_core.streams import marks
-from tests.engines.kinds import STORY, assemble, assert_same, kinds, route, streamed
+from tests.engines.kinds import (
+    COMMON,
+    PENALISED,
+    STORY,
+    assemble,
+    assert_same,
+    kinds,
+    route,
+    streamed,
+)
 from tests.engines.setups import CHAT_MODEL, ENGINES, ENV, PATIENCE
 from tests.harness import Process, Worker, answers, cli, free_port, is_alive, request, wait_for
 
@@ -41,7 +50,8 @@ def ask_all(url, bodies, interrupt=None):
         events = {key: [] for key in bodies}
         asked = asyncio.gather(*(ask(api, body, events[key]) for key, body in bodies.items()))
         if interrupt:
-            while not asked.done() and not all(len(e) >= 2 for (_, s), e in events.items() if s):
+            streams = [seen for (_, stream), seen in events.items() if stream]
+            while not asked.done() and not (all(streams) and len(events["plain", True]) >= 6):
                 await asyncio.sleep(0.01)
             interrupt()
         await asked
@@ -62,7 +72,8 @@ def bodies(engine):
 
 
 @pytest.fixture(scope="module")
-def stock(engine, bodies, tmp_path_factory):
+def stock(engine, bodies, running, tmp_path_factory):
+    """Its answers. The worker starts meanwhile."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     server = Process([*engine.command(), "--port", port], tmp_path_factory.mktemp("s") / "log", ENV)
@@ -76,7 +87,7 @@ def stock(engine, bodies, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def running(engine, stock, tmp_path_factory):
+def running(engine, tmp_path_factory):
     command = [*engine.command(), "--api-key", KEY]
     env = ENV | {"VLLM_SERVER_DEV_MODE": "1"}
     worker = Worker(command, tmp_path_factory.mktemp("w"), env, patience=PATIENCE)
@@ -110,46 +121,93 @@ def test_the_requests_exercise_what_they_are_named_for(stock):
     assert len(first("logprobs")["logprobs"]) == 24 and len(stock["n", True]["choices"]) == 2
 
 
-def test_a_stream_cut_at_any_point_continues_to_the_same_answer(worker, engine, stock):
-    """The gateway's part is played here, so that no cut has to wait for a new shadow."""
-    active = worker.armed()["id"]
+async def cut_and_continued(worker, active, path, body, everywhere=False, alone=False):
+    """A stream's events: first unbroken, then for each of several cuts.
 
-    async def post(session, body, notes):
+    The gateway's part is played here, so that no cut has to wait for a new shadow.
+    """
+
+    turn = asyncio.Semaphore(1 if alone else 100)
+
+    async def post(notes):
         headers = {"Content-Type": "application/json", marks.NOTES_HEADER: str(len(notes))}
         data = notes + json.dumps(body).encode()
-        async with session.post(client.BASE + route(body), data=data, headers=headers) as response:
+        async with turn, session.post(client.BASE + path, data=data, headers=headers) as response:
             return await response.read()
 
-    async def check(session, name, body):
-        whole = await post(session, body, b"")
+    def events(data):
+        lines = data.splitlines()
+        assert lines.count(b"data: [DONE]") == 1
+        return [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+
+    async with client.session(Folder(worker.folder), active, KEY) as session:
+        whole = await post(b"")
         cuts = [n + 2 for n in range(len(whole)) if whole.startswith(b"\n\n", n)]
-        prefixes = {tuple(notes): data for data, notes, _ in (marks.split(whole[:n]) for n in cuts)}
-        prefixes = [item for item in prefixes.items() if item[0] and marks.END not in item[0]]
-        if name not in ("stop string", "split characters"):  # these two are cut everywhere
-            prefixes = prefixes[:: -len(prefixes) // 4]
-        rests = await asyncio.gather(*(post(session, body, b",".join(n)) for n, _ in prefixes))
-        for (notes, data), rest in zip(prefixes, rests, strict=True):
-            lines = (data + marks.split(rest)[0]).splitlines()
-            assert lines.count(b"data: [DONE]") == 1
-            events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
-            assert_same(assemble(events), stock[name, True], f"{name}, cut after {len(notes)}")
+        heads = {tuple(notes): data for data, notes, _ in (marks.split(whole[:n]) for n in cuts)}
+        heads = [item for item in heads.items() if item[0] and marks.END not in item[0]]
+        heads = heads if everywhere else heads[:: -len(heads) // 4]
+        rests = await asyncio.gather(*(post(b",".join(notes)) for notes, _ in heads))
+    joined = (data + marks.split(rest)[0] for (_, data), rest in zip(heads, rests, strict=True))
+    return [events(marks.split(whole)[0]), *map(events, joined)]
+
+
+def test_a_stream_cut_at_any_point_continues_to_the_same_answer(worker, engine, stock):
+    active = worker.armed()["id"]
+
+    async def check(name, body):
+        everywhere = name in ("stop string", "split characters")
+        runs = await cut_and_continued(worker, active, route(body), streamed(body), everywhere)
+        for number, events in enumerate(runs):
+            assert_same(assemble(events), stock[name, True], f"{name}, cut {number}")
 
     async def run():
-        async with client.session(Folder(worker.folder), active, KEY) as session:
-            await asyncio.gather(
-                *(check(session, n, streamed(b)) for n, b in kinds(engine).items())
-            )
+        await asyncio.gather(*(check(name, body) for name, body in kinds(engine).items()))
 
     asyncio.run(run())
     assert worker.engine("active")["id"] == active
 
 
-@pytest.mark.parametrize("victim", ["device process", "API server"])
+def test_penalties_count_the_tokens_from_before_the_cut(worker):
+    body, active = streamed(COMMON | PENALISED), worker.armed()["id"]
+    whole, *runs = asyncio.run(cut_and_continued(worker, active, route(body), body, alone=True))
+    for events in runs:
+        assert assemble(events) == assemble(whole)
+    plain = worker.json(route(body), COMMON | {"prompt": body["prompt"]}, headers=AUTH)
+    assert plain["choices"][0]["text"] != assemble(whole)["choices"][0]["content"]
+
+
+def test_the_generate_route_is_continued_too(worker, engine):
+    if engine.name != "sglang":
+        pytest.skip("only SGLang has /generate")
+    body = {"text": STORY, "stream": True, "return_logprob": True}
+    body["sampling_params"] = {"temperature": 0, "max_new_tokens": 12}
+    whole, *runs = asyncio.run(
+        cut_and_continued(worker, worker.armed()["id"], "/generate", body, everywhere=True)
+    )
+    assert len(runs) >= 4
+
+    def gist(event):
+        meta = event["meta_info"]
+        scored = [token for _, token, _ in meta["output_token_logprobs"]]
+        counts = meta["prompt_tokens"], meta["completion_tokens"]
+        return meta["id"], event["text"], event["output_ids"], scored, counts, meta["finish_reason"]
+
+    for events in runs:
+        assert gist(events[-1]) == gist(whole[-1])
+        lengths = [len(event["output_ids"]) for event in events]
+        assert lengths == sorted(set(lengths))
+
+
+@pytest.mark.parametrize(
+    "victim", ["device process", pytest.param("API server", marks=pytest.mark.extended)]
+)
 def test_every_kind_of_request_survives_a_kill(worker, bodies, stock, victim):
     old = worker.armed()
     prompt = f"{victim}: {STORY * 16}"
     for salt in ("a", "a"):
         hits = cached_tokens(worker, prompt, cache_salt=salt)
+    first_tokens = {key: body | {"max_tokens": 1, "min_tokens": 0} for key, body in bodies.items()}
+    ask_all(worker.url, first_tokens)  # compiles the grammars, so that all requests begin together
     continued = 'shadow_engine_requests_carried_total{how="continued"}'
     before = worker.metrics()[continued]
     pid = old["device_pids"][0] if victim == "device process" else old["pids"][1]

@@ -1,0 +1,26 @@
+# Prometheus rules for the metrics that a worker adds to its engine's /metrics.
+groups:
+  - name: shadow-engine
+    rules:
+      - alert: ShadowEngineNotServing
+        expr: shadow_engine_active == 0 and on (job, instance) max_over_time(shadow_engine_active[30m]) == 1
+        for: 15s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has lost both engines, and is holding requests."
+      - alert: ShadowEngineNotArmed
+        expr: shadow_engine_armed == 0
+        for: 10m # above your engine's start time
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no shadow. `shadow-engine status` says why."
+      - alert: ShadowEngineFailingOften
+        expr: sum without (cause) (increase(shadow_engine_failovers_total{cause=~"killed|error|hang"}[1h])) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "The engines of {{ $labels.instance }} died three times or more in an hour."
+      - alert: ShadowEngineRequestsFailed
+        expr: increase(shadow_engine_requests_failed_total{reason=~"cut|poison"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} failed requests in a takeover ({{ $labels.reason }})."
