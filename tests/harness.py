@@ -71,6 +71,15 @@ def request(url, body=None, headers=None, method=None, timeout=300):
         return error
 
 
+def lines_of(response):
+    """Unlike iterating over the response, this raises if the connection is lost."""
+    rest = b""
+    while data := response.read1():
+        *lines, rest = (rest + data).split(b"\n")
+        yield from lines
+    yield rest
+
+
 def answers(url):
     with suppress(OSError), request(url, timeout=5) as response:
         return response.status == 200
@@ -206,9 +215,9 @@ class Stream(threading.Thread):
         try:
             with request(*self.target) as response:
                 self.status = response.status
-                for line in response:
+                for line in lines_of(response):
                     assert not line.startswith(b":shadow")
-                    self.done = self.done or line == b"data: [DONE]\n"
+                    self.done = self.done or line == b"data: [DONE]"
                     if line.startswith((b"data: {", b"{")):
                         self.events.append(json.loads(line.removeprefix(b"data: ")))
         except Exception as error:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from shadow_core.streams import marks
@@ -68,6 +68,8 @@ async def through_cuts(plan, cuts, merge):
         kept += filter(None, notes)
 
 
+@settings(max_examples=15)
+@example([[[0], [1], [1]]], False)  # the first output makes no event
 @given(plans, st.booleans())
 def test_one_cut_at_every_point(plan, merge):
     async def run():

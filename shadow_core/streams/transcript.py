@@ -52,9 +52,9 @@ class Transcript:
         self.pin_id = True  # false where the plugin keeps ids the same by itself
         self.send: Callable[[bytes], Awaitable[None]] | None = None  # set once a stream has begun
         self._past: list[Any] = json.loads(b"[%b]" % notes)
-        first = self._past[0] if self._past else None
-        self._pins = self._past.pop(0)["pins"] if type(first) is dict and "pins" in first else None
-        self._resumed = self._pins is not None
+        pins = (note["pins"] for note in self._past if type(note) is dict and "pins" in note)
+        self._pins = next(pins, None)
+        self._resumed = self._pins is not None  # the client has had events
         self._calls = itertools.count()
         self._one_at_a_time = asyncio.Lock()
         self._muted = self._resumed
@@ -139,7 +139,7 @@ class Transcript:
         """The events in hand, followed by the mark that lets the gateway forward them."""
         events, notes = b"".join(self._events), self._notes
         self._events, self._notes = [], []
-        if self.send is not None and self._pins is None:
+        if events and self._pins is None:
             found = [self.pin_id and _PINNED[0].search(events), _PINNED[1].search(events)]
             self._pins = [match and match[0].decode() for match in found]
             notes.insert(0, json.dumps({"pins": self._pins}).encode())
