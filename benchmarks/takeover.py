@@ -15,6 +15,7 @@ import signal
 import statistics
 import subprocess
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from itertools import pairwise
@@ -175,18 +176,23 @@ async def armed(server: Server, folder: Folder) -> Result:
         await asyncio.sleep(0.4)
 
 
-async def parked_cpu(folder: Folder, seconds: float) -> float:
-    """Percent of a core, over all of the shadow's processes."""
+async def parked_cpu(folder: Folder, seconds: float) -> dict[str, float]:
+    """Percent of a core over all of the shadow's processes, by the names of their threads."""
     (shadow,) = (e for e in (await status.gather(folder))["engines"] if e["role"] == "shadow")
 
-    def used() -> float:
-        files = (f for pid in shadow["pids"] for f in Path(f"/proc/{pid}/task").glob("*/schedstat"))
-        return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+    def used() -> Counter[str]:
+        nanoseconds: Counter[str] = Counter()
+        for thread in (t for pid in shadow["pids"] for t in Path(f"/proc/{pid}/task").iterdir()):
+            with suppress(OSError):
+                name = (thread / "comm").read_text().strip()
+                nanoseconds[name] += int((thread / "schedstat").read_text().split()[0])
+        return nanoseconds
 
     await asyncio.sleep(2)  # engines spin for a moment after their last request
     before = used()
     await asyncio.sleep(seconds)
-    return 100 * (used() - before) / seconds
+    shares = {name: round(spent / seconds / 1e7, 3) for name, spent in (used() - before).items()}
+    return {"all": round(sum(shares.values()), 2), **shares}
 
 
 def cached_share(stream: Stream) -> float:
