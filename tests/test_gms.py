@@ -1,5 +1,6 @@
 """The memory service's protocol, against the real process."""
 
+import ctypes
 import itertools
 import json
 import mmap
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 from shadow_core.errors import OutOfMemory, ShadowError
 from shadow_core.folder import Folder
 from shadow_core.memory.backend import PAGE, open_backend
+from shadow_core.memory.host import HostBackend
 from shadow_core.memory.kv import KvMemory
 from shadow_core.memory.lease import Lease
 from shadow_core.memory.service import PROTOCOL
@@ -113,6 +115,35 @@ def test_parking_and_waking_again_keep_the_addresses(gms):
         os.pwrite(mem.fileno(), b"x", address + 2 * PAGE)
     assert os.pread(lease.pages["kv"].fd, 1, 2 * PAGE) == b"x"
     assert gms.held() == 3 * PAGE
+
+
+@pytest.mark.parametrize("pages", [1, 32, 127, 128, 254, 352])
+def test_layers_do_not_overwrite_each_others_first_tokens_on_scratch(gms, pages):
+    memory = KvMemory(open_backend("host"), gms.lease())
+    starts = [ctypes.c_int.from_address(memory.take(pages * PAGE - 5)) for _ in range(72)]
+    for number, start in enumerate(starts):
+        start.value = number
+    assert [start.value for start in starts] == list(range(72))
+    memory.park(shared=False)
+
+
+def test_a_wake_waits_for_memory_that_is_slow_to_come_back(gms):
+    class Freeing(HostBackend):
+        refusals = 0
+
+        def create(self, size):
+            self.refusals -= 1
+            if self.refusals >= 0:
+                raise OutOfMemory("not yet")
+            return super().create(size)
+
+    memory = KvMemory(backend := Freeing(), gms.lease())
+    word = ctypes.c_int.from_address(memory.take(PAGE))
+    word.value = 7
+    memory.park(shared=False)
+    backend.refusals = 20
+    memory.wipe()
+    assert (backend.refusals, word.value) == (-1, 0)
 
 
 values = (

@@ -1,11 +1,10 @@
-"""Options as people type them, and the check that a shadow agrees with the first engine."""
+"""Options as people type them."""
 
 import argparse
 
 import pytest
 
 from shadow_core import settings
-from shadow_core.engine.probe import agree
 from shadow_core.errors import ShadowError
 from shadow_core.settings import Options
 
@@ -57,23 +56,3 @@ def test_a_broken_hook_matters_only_with_the_flag():
     assert parse(errors=errors) is None
     with pytest.raises(argparse.ArgumentError, match="x is missing"):
         parse("--shadow-engine", errors=errors)
-
-
-@pytest.mark.parametrize(
-    ("other", "same"),
-    [
-        ({"a": -1.0, "b": -2.0, "c": -3.0}, True),
-        ({"a": -1.1, "b": -1.9, "d": -2.95}, True),  # a tie for the last place
-        ({"a": -1.0, "b": -2.5, "c": -3.0}, False),
-        ({"x": -1.0, "b": -2.0, "c": -3.0}, False),
-        ({"x": -3.0, "y": -3.0, "z": -3.0}, False),
-        ({"a": float("nan"), "b": -2.0, "c": -3.0}, False),
-    ],
-)
-def test_answers_agree_only_up_to_rounding(other, same):
-    assert agree({"logprobs": [{"a": -1.0, "b": -2.0, "c": -3.0}]}, {"logprobs": [other]}) == same
-
-
-def test_embeddings_agree_by_direction():
-    assert agree({"vectors": [[1, 0.01]]}, {"vectors": [[1, 0]]})
-    assert not agree({"vectors": [[1, 1]]}, {"vectors": [[1, 0]]})

@@ -44,8 +44,8 @@ def agree(ours: Answer, theirs: Answer) -> bool:
 
 
 class Probe:
-    def __init__(self, session: aiohttp.ClientSession) -> None:
-        self._session = session
+    def __init__(self, session: aiohttp.ClientSession, on_scratch: bool) -> None:
+        self._session, self._on_scratch = session, on_scratch
         self._model: str | None = None
 
     async def wait_until_up(self) -> None:
@@ -78,7 +78,8 @@ class Probe:
             ("texts", "/v1/completions", "prompt", greedy),
             ("vectors", "/v1/embeddings", "input", {}),
         ):
-            replies = [await self._post(route, {key: prompt, **fields}) for prompt in PROMPTS]
+            bodies = ({key: prompt, **fields, **self._salt()} for prompt in PROMPTS)
+            replies = [await self._post(route, body) for body in bodies]
             if all(status == 200 for status, _ in replies):
                 with suppress(LookupError, TypeError):
                     return {kind: [self._extract(kind, json.loads(body)) for _, body in replies]}
@@ -86,6 +87,10 @@ class Probe:
         raise ShadowError(
             f"a shadow cannot be checked: the model answers no probe ({'; '.join(refusals[1:])})"
         )
+
+    def _salt(self) -> dict[str, str]:
+        """A cache hit would read junk too, and one shared first token is enough for a hit."""
+        return {"cache_salt": secrets.token_hex(8)} if self._on_scratch else {}
 
     @staticmethod
     def _extract(kind: str, reply: Any) -> Any:
@@ -101,7 +106,7 @@ class Probe:
     async def _stream(self, length: int, temperature: int) -> None:
         words = " ".join(["the"] * length)
         fields: Any = {"max_tokens": 4, "temperature": temperature, "stream": True}
-        fields["cache_salt"] = secrets.token_hex(8)
+        fields |= self._salt()
         if temperature:
             messages = [{"role": "user", "content": words}]
             route, fields = "/v1/chat/completions", fields | {"messages": messages, "top_p": 0.9}

@@ -29,7 +29,7 @@ class Succession:
     def __init__(self, folder: Folder, engine: str, spec: Spec) -> None:
         self._folder, self._engine, self._spec = folder, engine, spec
         self._session = client.session(folder, engine, spec.api_key)
-        self._probe = Probe(self._session)
+        self._probe = Probe(self._session, on_scratch=not spec.parks_early)
         self._lock = Lock(folder.engines)
         self.fence = Fence(folder, engine)
         self.term: Term | None = None

@@ -3,9 +3,10 @@
 import os
 
 from shadow_core.errors import OutOfMemory, ShadowError, size_text
-from shadow_core.memory.backend import Backend, round_up
+from shadow_core.memory.backend import PAGE, Backend, round_up
 
-SCRATCH = 256 << 20
+# A prime number of pages, so that a run of equal tensors all begin on different ones.
+SCRATCH = 127 * PAGE
 
 
 def too_little(backend: Backend, needed: int, purpose: str) -> OutOfMemory:

@@ -3,8 +3,8 @@
 import time
 
 from shadow_core.errors import OutOfMemory, ShadowError
-from shadow_core.memory.arena import Arena, too_little
-from shadow_core.memory.backend import Backend
+from shadow_core.memory.arena import SCRATCH, Arena, too_little
+from shadow_core.memory.backend import PAGE, Backend, round_up
 from shadow_core.memory.lease import Lease
 
 WAKE_DEADLINE = 30.0
@@ -23,8 +23,11 @@ class KvMemory:
         return self._arena.used
 
     def take(self, size: int) -> int:
-        """The address of more KV memory, which for now is zeroed scratch."""
-        address = self._arena.take(size)
+        """The address of more KV memory, which for now is zeroed scratch.
+
+        No two may begin on one scratch page, or the probe's values would overwrite its keys.
+        """
+        address = self._arena.take(size if round_up(size) % SCRATCH else size + PAGE)
         self._arena.alias_scratch()
         return address
 
