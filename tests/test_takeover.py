@@ -1,5 +1,6 @@
 """What clients see when an engine dies."""
 
+import ctypes
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.harness import Stream, cli, is_alive, request, wait_for
@@ -79,6 +81,40 @@ def test_killing_only_the_lock_holder_ends_a_stopped_child(worker):
     worker.kill(lambda engine: engine["pid"])
     assert worker.complete("x")["choices"][0]["text"] == expected("x", 8)
     wait_for(lambda: not any(map(is_alive, old["pids"])))
+
+
+@pytest.mark.slow
+def test_a_takeover_does_not_wait_for_the_dead_engine_to_be_gone(worker):
+    worker.complete(PROMPT)
+    old, seize, all_threads = worker.engine("active"), 0x4206, 0x40000000
+    thread = psutil.Process(old["device_pids"][0]).threads()[-1].id
+    # A process stays, as in a slow free, until the tracer of its thread has waited for it.
+    if ctypes.CDLL(None).ptrace(seize, thread, None, None):
+        pytest.skip("this system does not let a process trace its descendants")
+    try:
+        worker.kill()
+        reply = worker.complete(PROMPT)
+        assert reply["choices"][0]["text"] == expected(PROMPT, 8)
+        assert reply["usage"]["cached_tokens"] == 32
+        assert (worker.folder / "engines" / old["id"]).exists()  # the far fence has not passed
+    finally:
+        os.waitpid(thread, all_threads)
+    wait_for(lambda: not (worker.folder / "engines" / old["id"]).exists())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["!oom", "!hang"])
+def test_a_shadow_that_cannot_wake_gets_no_traffic_and_frees_the_lock(standin, tmp_path, fault):
+    (tmp_path / "quirk").write_text(fault)  # the first engine has no cache to wake on
+    worker = standin("--shadow-hang-timeout", 2)
+    worker.armed()
+    (tmp_path / "quirk").unlink()
+    shadow = worker.engine("shadow")
+    stream = Stream(worker.url, {"prompt": "s", "max_tokens": 100}).after(3)
+    assert worker.kill()["id"] != shadow["id"]
+    assert stream.finished().text() == expected("s", 100)
+    assert (worker.status()["failovers"], worker.last_failover()["from"]) == (1, shadow["id"])
+    wait_for(lambda: not any(map(is_alive, shadow["pids"])))
 
 
 def test_a_stream_that_cannot_continue_ends_with_an_error_event(worker):

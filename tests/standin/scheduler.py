@@ -162,6 +162,8 @@ def main(args, link):
             raise RuntimeError("told to fail")
         cache, inbox, running = Cache(device), queue.SimpleQueue(), {}
         station = Station(me, cache, lambda: inbox.put({}), on_gpu=False)
+        if quirk.startswith("!"):  # on waking
+            device.promoted = lambda _: misbehave(station, quirk)
         threading.Thread(
             target=lambda: [inbox.put(json.loads(line)) for line in link.makefile()], daemon=True
         ).start()
