@@ -144,12 +144,12 @@ def timeline(streams: list[Stream], killed: float) -> list[float]:
     return counts
 
 
-async def stock(server: Server, result: Result) -> AsyncIterator[None]:
+async def stock(server: Server, result: Result) -> AsyncIterator[str]:
     server.start()
     await server.up()
     result["greedy"] = await server.greedy()
     result["throughput"] = await server.throughput()
-    yield
+    yield "throughput"
     async with server.load() as streams:
         cut = await server.midway(streams)
         killed = time.monotonic()
@@ -163,13 +163,21 @@ async def stock(server: Server, result: Result) -> AsyncIterator[None]:
     await asyncio.sleep(0.5)
     result["greedy_again"] = await server.greedy()
     await server.stop()
-    yield
+    yield "restart"
+
+
+async def healthy(folder: Folder) -> Result:
+    """The worker's status. It would retry a shadow that cannot start for ever, but we must not."""
+    state = await status.gather(folder)
+    if (supervisor := state["supervisor"]) and supervisor["failed_starts"]:
+        raise SystemExit(f"a shadow failed to start: {supervisor['last_error']}")
+    return state
 
 
 async def armed(server: Server, folder: Folder) -> Result:
     """The active engine, once a shadow is parked."""
     while True:
-        roles = {engine["role"]: engine for engine in (await status.gather(folder))["engines"]}
+        roles = {engine["role"]: engine for engine in (await healthy(folder))["engines"]}
         if roles.keys() >= {"active", "shadow"}:
             return dict(roles["active"])
         await server.pause()
@@ -206,8 +214,7 @@ async def rearming(server: Server, folder: Folder) -> Result:
     alone = peak = 0.0
     while True:
         used = await asyncio.to_thread(gpu_gib) or 0.0
-        state = await status.gather(folder)
-        if state["armed"]:
+        if (await healthy(folder))["armed"]:
             return {"peak_gpu_gib": peak, "parked_gib": (gpu_gib() or 0) - alone}
         alone, peak = alone or used, max(peak, used)
         await server.pause()
@@ -250,7 +257,7 @@ def pause_at(stream: Stream, killed: float) -> float:
     return Stream(times=stream.times[: first + 8]).pause_after(killed) or 0.0
 
 
-async def shadow(server: Server, result: Result) -> AsyncIterator[None]:
+async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
     args = server.args
     folder = Folder.create(args.out / f"{args.name}-worker")
     server.start("--shadow-engine", "--shadow-dir", str(folder.path), "--shadow-kv", args.kv)
@@ -263,19 +270,19 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[None]:
         result["throughput"] = await server.throughput()
         result["parked_cpu_loaded"] = await busy
     result["kills"] = []
-    yield
+    yield "throughput"
     async with server.load() as streams:
         for number in range(1, args.kills + 1):
             result["kills"].append(await kill(server, folder, streams, number < args.kills))
             result["requests"] = len(streams)
             result["errors"] = [stream.error for stream in streams if stream.error]
-            yield
+            yield f"kill {number}"
     await asyncio.sleep(0.5)
     result["greedy"] = await server.greedy()
     result["failovers"] = (await status.gather(folder))["failovers"]
     await server.stop()
     result["gpu_gib_left"] = gpu_gib()
-    yield
+    yield "greedy"
 
 
 def summary(results: Result) -> Result:
@@ -289,13 +296,18 @@ def summary(results: Result) -> Result:
             round(sum(kill["cached_share_after"]) / (sum(kill["cached_share_before"]) or 1), 3)
             for kill in kills
         ]
-        lines["armed again, s"] = [round(k["armed_again_s"], 1) for k in kills[:-1]]
-        lines["parked shadow, GiB"] = [round(k["parked_gib"], 2) for k in kills[:-1]]
+        rearmed = [kill for kill in kills if "armed_again_s" in kill]
+        lines["armed again, s"] = [round(kill["armed_again_s"], 1) for kill in rearmed]
+        lines["parked shadow, GiB"] = [round(kill["parked_gib"], 2) for kill in rearmed]
+        lines["phases of the last, ms"] = kills[-1]["phases_ms"]
         lines["failed requests"] = f"{len(ours['errors'])} of {ours['requests']}"
     lines |= {key: value for key, value in ours.items() if key.startswith("parked")}
-    if base.get("throughput") and ours.get("throughput"):
-        rates = [statistics.median(run["throughput"]) for run in (base, ours)]
-        lines["tokens a second: stock, shadow, ratio"] = [*rates, rates[1] / rates[0]]
+    rates = {
+        n: statistics.median(r["throughput"]) for n, r in results.items() if r.get("throughput")
+    }
+    lines |= {f"tokens a second: {name}": round(rate) for name, rate in rates.items()}
+    if len(rates) == 2:
+        lines["throughput, of stock's"] = round(rates["shadow"] / rates["stock"], 3)
     for name, other in (("shadow", ours.get("greedy")), ("stock again", base.get("greedy_again"))):
         if other and "greedy" in base:
             equal = sum(a == b for a, b in zip(base["greedy"], other, strict=True))
@@ -313,8 +325,10 @@ async def main(args: argparse.Namespace) -> None:
         for half, path in paths.items():
             if args.only in (None, half.__name__):
                 result: Result = dict(setting)
-                async for _ in half(Server(args, session), result):
+                async for step in half(Server(args, session), result):
                     write_json(path, result)
+                    so_far = summary({half.__name__: result})
+                    print(f"benchmark: {half.__name__}, {step}: {so_far}", flush=True)
     results = {half.__name__: read_json(path) or {} for half, path in paths.items()}
     print(json.dumps(summary(results), indent=1))
     if results["stock"].get("timeline") and results["shadow"].get("kills"):
