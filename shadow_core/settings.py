@@ -62,16 +62,24 @@ def folder_name(text: str) -> str:
 def add_flags(parser: argparse.ArgumentParser, errors: Sequence[ShadowError] = ()) -> None:
     """`errors` are those of the hooks that would act on the flags, which must not be ignored."""
 
-    class Switch(argparse.Action):
+    # SGLang's --config takes only options whose actions derive from these two of argparse's.
+    class Switch(argparse._StoreTrueAction):
         def __call__(self, _: Any, namespace: argparse.Namespace, *__: Any) -> None:
             if errors:
                 raise argparse.ArgumentError(self, str(errors[0]))
             setattr(namespace, self.dest, True)
 
-    switch: dict[str, Any] = {"action": Switch, "nargs": 0, "default": False}
+    class Extend(argparse._StoreAction):
+        def __call__(self, _: Any, namespace: argparse.Namespace, values: Any, *__: Any) -> None:
+            setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), *values])
+
     add = parser.add_argument_group("ShadowEngine", "A parked engine that takes over.").add_argument
-    add("--shadow-engine", **switch, help="Keep a parked shadow of this engine.")
-    add("--shadow-join", **switch, help="Start one engine, which joins the worker in --shadow-dir.")
+    add("--shadow-engine", action=Switch, help="Keep a parked shadow of this engine.")
+    add(
+        "--shadow-join",
+        action=Switch,
+        help="Start one engine, which joins the worker in --shadow-dir.",
+    )
     add(
         "--shadow-dir",
         type=folder_name,
@@ -87,7 +95,7 @@ def add_flags(parser: argparse.ArgumentParser, errors: Sequence[ShadowError] = (
     add(
         "--shadow-router",
         type=url,
-        action="extend",
+        action=Extend,
         nargs="+",
         metavar="URL",
         help="An sglang-router or vllm-router to register with. Repeatable.",
