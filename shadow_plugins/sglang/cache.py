@@ -4,6 +4,7 @@ Slot numbers live on the GPU. So that the scheduler seldom waits for it, slots a
 ahead of their use, and published from copies that arrive later.
 """
 
+import hashlib
 from array import array
 from collections import deque
 from collections.abc import Iterator
@@ -18,16 +19,33 @@ from shadow_core.journal import Changes, Journal, Units
 
 PUBLISH_EVERY = 32  # tokens of a running request; a takeover recomputes fewer than this
 CLAIM_AHEAD = 8192
+# The trees that can be kept, and the method by which each takes in a finished request.
+_FINISH = {"RadixCache": "cache_finished_req", "UnifiedRadixCache": "checkpoint"}
 
 
 def unkeepable(scheduler: Any) -> str | None:
     tree, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
     kinds = type(tree).__name__, type(allocator).__name__
-    if kinds != ("RadixCache", "TokenToKVPoolAllocator") or tree.disable or allocator.need_sort:
-        return f"only a RadixCache with a page size of 1 is kept, not {' on '.join(kinds)}"
+    known = hasattr(tree, _FINISH.get(kinds[0], "")) and len(getattr(tree, "components", ())) <= 1
+    if not known or kinds[1] != "TokenToKVPoolAllocator" or tree.disable or allocator.need_sort:
+        return f"only a plain radix cache with a page size of 1 is kept, not {' on '.join(kinds)}"
     if not scheduler.spec_algorithm.is_none():
         return "the cache is not kept with speculative decoding"
     return None
+
+
+def give_key(request: Any) -> None:
+    """Fold all that parts a new request's prefixes from others' into the journal's 128 bits."""
+    fields = vars(request)
+    if fields.get("bidir_prefix_len", -1) >= 0:
+        return  # its KV depends on later tokens too, and it has a key of SGLang's making
+    parts = request.extra_key, fields.get("cache_salt")
+    if parts != (None, None):
+        request.extra_key = hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+    # From 1.0 the tree also keys on the identities of media, for which the journal has no room.
+    media = "media_prefix_identity" in fields and request.multimodal_inputs is not None
+    if not media and request.input_embeds is None and request.positional_embed_overrides is None:
+        request.cache_salt, request.shadow_key = None, int(request.extra_key or "0", 16)
 
 
 class _Copy(NamedTuple):
@@ -48,15 +66,18 @@ class SlotCache:
         self.units: int = self._allocator.size + 1  # slot 0 takes padding
         self.journal: Journal | None = None
         self._lengths: dict[int, int] = {}
-        self._quarantine: Any = None
+        self._quarantine: Any = ()
         self._forget()
         if unkeepable(scheduler) is None:
             self._alloc, self._allocator.alloc = self._allocator.alloc, self._claim_and_alloc
             self._reset, self._tree.reset = self._tree.reset, self._reset_both
             self._flush = scheduler.flush_wrapper._flush_cache
             scheduler.flush_wrapper._flush_cache = self._flush_unless_fenced
-            self._finish = self._tree.cache_finished_req
-            self._tree.cache_finished_req = self._copy_and_finish
+            finish = _FINISH[type(self._tree).__name__]
+            self._finish = getattr(self._tree, finish)
+            setattr(self._tree, finish, self._copy_and_finish)
+            protected = self._tree.protected_size  # SGLang checks that every slot is accounted for
+            self._tree.protected_size = lambda: protected() + len(self._quarantine)
 
     def _forget(self) -> None:
         self._chains = Chains(self.units)
@@ -74,7 +95,7 @@ class SlotCache:
 
     def _flush_unless_fenced(self, *args: Any, **kwargs: Any) -> bool:
         """A flush frees every slot, so it is refused, as when busy, while some are hot."""
-        return self._quarantine is None and bool(self._flush(*args, **kwargs))
+        return not len(self._quarantine) and bool(self._flush(*args, **kwargs))
 
     def follow(self, changes: Changes) -> None:
         self._chains.follow(changes)
@@ -84,7 +105,8 @@ class SlotCache:
         from sglang.srt.mem_cache.radix_cache import RadixKey
 
         key_ = RadixKey(array("q", tokens.astype(np.int64).tobytes()), key)
-        return self._tree.insert(InsertParams(key=key_, value=slots))
+        # With prev_prefix_len, the slots of a prefix that the tree has are not freed.
+        return self._tree.insert(InsertParams(key=key_, value=slots, prev_prefix_len=len(slots)))
 
     def adopt(self, hot: Units) -> int:
         import torch
@@ -93,14 +115,11 @@ class SlotCache:
         hot = hot[hot != 0]
         parts = [hot, *(chain.slots for chain in found)]
         device = self._allocator.device
-        hot_slots, *values = (
+        self._quarantine, *values = (
             torch.from_numpy(np.concatenate(parts)).to(device).split([*map(len, parts)])
         )
         free = np.ones(self.units, bool)
         free[0] = free[hot] = False
-        if len(hot):  # as a locked node, since SGLang checks that every slot is accounted for
-            self._quarantine = self._insert(hot, "quarantine", hot_slots).last_device_node
-            self._tree.inc_lock_ref(self._quarantine)
         for chain, slots in zip(found, values, strict=True):
             known = self._insert(chain.tokens, f"{chain.key:032x}" if chain.key else None, slots)
             free[chain.slots[known.prefix_len :]] = False
@@ -108,12 +127,9 @@ class SlotCache:
         return int(self._tree.evictable_size())
 
     def release(self) -> None:
-        if (node := self._quarantine) is not None:
-            self._tree.dec_lock_ref(node)
-            self._tree._delete_leaf(node)
-            self._allocator.free(node.value)
-            self._scheduler.running_batch.batch_is_full = False
-            self._quarantine = None
+        self._allocator.free(self._quarantine)
+        self._scheduler.running_batch.batch_is_full = False
+        self._quarantine = ()
 
     def _claim_and_alloc(self, count: int) -> Any:
         if self.journal is not None and count > self._ahead:
@@ -138,27 +154,28 @@ class SlotCache:
         self._lengths = {}
 
     def _copy_and_finish(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        self._copy(request)
+        if request.finished():
+            self._copy(request)
         return self._finish(request, *args, **kwargs)
 
     def _copy(self, request: Any) -> None:
         import torch
 
         generated = len(request.output_ids)
-        plain = request.input_embeds is None and request.positional_embed_overrides is None
-        if generated <= self._lengths.get(id(request), generated) or not plain:
+        key = None if request.skip_radix_cache_insert else vars(request).get("shadow_key")
+        if generated <= self._lengths.get(id(request), generated) or key is None:
             return
         end = len(request.origin_input_ids) + generated - 1
         retractions, copied = vars(request).get("shadow_copied", (0, 0))
         start = max(copied - 1, 0) if retractions == request.retraction_count else 0
         request.shadow_copied = request.retraction_count, end
         request.shadow_due = generated + PUBLISH_EVERY
-        row = self._tree.req_to_token_pool.req_to_token[request.req_pool_idx, start:end]
+        index = (request if "req_pool_idx" in vars(request) else request.kv).req_pool_idx
+        row = self._tree.req_to_token_pool.req_to_token[index, start:end]
         slots, done = row.to("cpu", non_blocking=True, copy=True), None
         if row.is_cuda:
             (done := torch.cuda.Event()).record()
         tokens = (request.origin_input_ids + request.output_ids)[start:end]
-        key = int(request.extra_key or "0", 16)
         self._copies.append(_Copy(done, slots, tokens, key, start, self._chains.claims))
 
     def publish(self) -> None:

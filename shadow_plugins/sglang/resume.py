@@ -1,9 +1,9 @@
 """In the scheduler: a continued request is one that was retracted elsewhere."""
 
-import hashlib
 from typing import Any
 
 from shadow_core.hooks import Hook, Original
+from shadow_plugins.sglang.cache import give_key
 
 TOKENS = "shadow_engine_tokens"  # in a request's custom_params: what it has generated already
 
@@ -15,9 +15,7 @@ def _tokens(request: Any) -> list[int]:
 
 def restore_request(original: Original, scheduler: Any, request: Any, *args: Any, **kw: Any) -> Any:
     if not request.retraction_count:
-        if request.extra_key is not None:  # the journal has room for a digest of a cache's key
-            key = request.extra_key.encode(errors="surrogatepass")
-            request.extra_key = hashlib.sha256(key).hexdigest()[:32]
+        give_key(request)
         if (tokens := _tokens(request)) and not (request.finished() or request.to_finish):
             _restore(scheduler, request, tokens)
     return original(scheduler, request, *args, **kw)

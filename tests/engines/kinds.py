@@ -28,7 +28,7 @@ def kinds(engine):
         return engine.regex(re.sub(r"([{}.?*+()|\[\]])", r"\\\1", text).replace("\n", r"\n"))
 
     def chat(text, **fields):
-        return {"messages": [{"role": "user", "content": text}], **fields}
+        return {"messages": [{"role": "user", "content": text}], **engine.chat_fields, **fields}
 
     schema = {"type": "json_schema", "json_schema": {"name": "tale", "schema": SCHEMA}}
     bodies = {
@@ -50,7 +50,8 @@ def kinds(engine):
         "reasoning": chat(
             "Why?", max_tokens=48, **dictate("<think>Let me see now.</think>It is so.")
         ),
-        "tool call": chat("Weather?", tools=TOOLS, max_tokens=80, **dictate(f"</think>{CALL}")),
+        # vLLM looks for a call only once reasoning has ended, which it may do in the prompt.
+        "tool call": chat("Weather? </think> ", tools=TOOLS, max_tokens=80, **dictate(CALL)),
     }
     if engine.penalties_ignore_batching:
         bodies["penalties"] = PENALISED

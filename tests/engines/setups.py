@@ -1,5 +1,7 @@
 """How to start each real engine on the CPU, and how it spells a request's extras."""
 
+from types import MappingProxyType
+
 from tests.harness import program
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -7,6 +9,7 @@ PATIENCE = 600
 ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",  # its threads spin, which is ruinous beside a starting engine
+    "SGLANG_FORCE_STREAM_INTERVAL": "2",  # or a short unstreamed answer has no tokens to continue
     "SGLANG_HOST_IP": "127.0.0.1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -37,6 +40,7 @@ class Vllm:
     name = "vllm"
     flush = "/reset_prefix_cache"
     penalties_ignore_batching = True
+    chat_fields = MappingProxyType({})
 
     def command(self):
         # The grammar applies inside reasoning too, so that a test can dictate a whole answer.
@@ -52,6 +56,8 @@ class Sglang:
     name = "sglang"
     flush = "/flush_cache"
     penalties_ignore_batching = False  # stock 0.5 counts a token a step late, or not, by its batch
+    # A grammar waits for the end of any reasoning that the template is thought to have begun.
+    chat_fields = MappingProxyType({"chat_template_kwargs": {"enable_thinking": False}})
 
     def command(self):
         parsers = "--tool-call-parser qwen25 --reasoning-parser qwen3"

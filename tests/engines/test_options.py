@@ -13,7 +13,17 @@ from safetensors.numpy import save_file
 from tests.engines import setups
 from tests.engines.kinds import STORY
 from tests.engines.setups import CHAT_MODEL, ENV, PATIENCE
-from tests.harness import ROOT, Stream, Worker, is_alive, program, refusal, request, wait_for
+from tests.harness import (
+    ROOT,
+    Stream,
+    Worker,
+    free_port,
+    is_alive,
+    program,
+    refusal,
+    request,
+    wait_for,
+)
 
 pytestmark = pytest.mark.engine
 extended = pytest.mark.extended
@@ -100,12 +110,12 @@ def test_vllm_sends_embeddings_again(serve):
 
 
 @extended
-def test_sglang_serve_with_deferred_kv(serve):
-    worker = serve(
-        program("sglang", "sglang"), "serve", *setups.sglang()[3:], "--shadow-kv", "deferred"
-    )
+def test_sglang_serve_with_deferred_kv_from_a_config_file(serve, tmp_path):
+    config, router = tmp_path / "c.yaml", f"127.0.0.1:{free_port()}"
+    config.write_text(f"shadow-engine: yes\nshadow-kv: deferred\nshadow-router: ['{router}']\n")
+    worker = serve(program("sglang", "sglang"), "serve", *setups.sglang()[3:], "--config", config)
     through_a_kill(worker, CHAT_MODEL)
-    assert worker.last_failover()["cache"] == "cold"
+    assert worker.last_failover()["cache"] == "cold" and router in worker.log
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from shadow_core.streams import marks
 from tests.engines.kinds import (
     COMMON,
     PENALISED,
+    SCHEMA,
     STORY,
     assemble,
     assert_same,
@@ -116,6 +117,9 @@ def test_the_requests_exercise_what_they_are_named_for(stock):
 
     assert (first("plain")["finish"], first("stop string")["finish"]) == ("length", "stop")
     assert first("split characters")["content"] == "🦊狐🌊 ünï 灯台🕯"
+    assert json.loads(stock["schema", False]["choices"][0]["content"]).keys() == {
+        *SCHEMA["required"]
+    }
     assert first("reasoning")["reasoning"].endswith("Let me see now.")
     assert json.loads(first("tool call")["arguments"]) == {"city": "Oslo"}
     assert len(first("logprobs")["logprobs"]) == 24 and len(stock["n", True]["choices"]) == 2
