@@ -44,7 +44,10 @@ async def ask(api, body, events):
 
 
 def ask_all(url, bodies, interrupt=None):
-    """Send all at once. `interrupt` is called when every stream has begun."""
+    """Send all at once. `interrupt` is called when most streams have begun.
+
+    Not all: an engine may hold back a tool call, or text with a stop string in it, until the end.
+    """
 
     async def run():
         api = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=PATIENCE)
@@ -52,7 +55,7 @@ def ask_all(url, bodies, interrupt=None):
         asked = asyncio.gather(*(ask(api, body, events[key]) for key, body in bodies.items()))
         if interrupt:
             streams = [seen for (_, stream), seen in events.items() if stream]
-            while not asked.done() and not (all(streams) and len(events["plain", True]) >= 6):
+            while not asked.done() and (streams.count([]) > 3 or len(events["plain", True]) < 6):
                 await asyncio.sleep(0.01)
             interrupt()
         await asked
