@@ -53,6 +53,14 @@ def test_streams_continue_and_the_cache_is_kept(worker):
     wait_for(lambda: worker.metrics()["shadow_engine_armed"] == 1)
 
 
+def test_a_stream_that_begins_late_is_still_streamed_and_continued(worker):
+    stream = Stream(worker.url, {"prompt": "s", "max_tokens": 300, "late_headers": True}).after(1)
+    assert not stream.done
+    worker.kill()
+    assert stream.finished().text() == expected("s", 300)
+    assert worker.metrics()['shadow_engine_requests_carried_total{how="continued"}'] == 1
+
+
 def test_deferred_starts_cold_and_streams_continue(standin):
     worker = standin("--shadow-kv", "Deferred ")
     assert worker.armed()["kv"] == "deferred"

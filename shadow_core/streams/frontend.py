@@ -162,7 +162,7 @@ class _Outer:
             nonlocal noted
             while not answered:
                 await asyncio.sleep(NOTE_INTERVAL)
-                if not answered and record.send is None and (data := record.take_marked()):
+                if not answered and record.unstreamed and (data := record.take_marked()):
                     if not noted:
                         noted, headers = True, [(_FORM, marks.WHOLE.encode())]
                         await send(

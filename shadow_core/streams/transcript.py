@@ -51,6 +51,7 @@ class Transcript:
         self.scope = scope
         self.pin_id = True  # false where the plugin keeps ids the same by itself
         self.send: Callable[[bytes], Awaitable[None]] | None = None  # set once a stream has begun
+        self.unstreamed = False  # a missing `send` does not show it: a stream may begin late
         self._past: list[Any] = json.loads(b"[%b]" % notes)
         pins = (note["pins"] for note in self._past if type(note) is dict and "pins" in note)
         self._pins = next(pins, None)
@@ -95,6 +96,10 @@ class Transcript:
 
     def record(self, call: int, steps: list[Step]) -> None:
         """Note progress that the client has not seen, on a request that is not streamed."""
+        self.unstreamed = True
+        self._note(call, steps)
+
+    def _note(self, call: int, steps: list[Step]) -> None:
         if not self._lost:
             self._notes.append(_encode(call, steps))
 
@@ -119,7 +124,7 @@ class Transcript:
                     finally:
                         self._muted = False
                     if steps is not None:
-                        self.record(call, steps)
+                        self._note(call, steps)
                         await self.flush()
                 if steps is None:
                     await asyncio.sleep(0)  # a long replay must not hold up other requests

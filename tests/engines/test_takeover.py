@@ -46,7 +46,7 @@ async def ask(api, body, events):
 def ask_all(url, bodies, interrupt=None):
     """Send all at once. `interrupt` is called when most streams have begun.
 
-    Not all: an engine may hold back a tool call, or text with a stop string in it, until the end.
+    Not all: an engine may hold back a tool call, or text that may become a stop string.
     """
 
     async def run():

@@ -72,6 +72,9 @@ class Server:
         head = {"id": f"cmpl-{uuid.uuid4().hex}", "created": time.monotonic_ns() % 2**31}
         head |= {"object": "text_completion", "model": self.args["model"]}
         sources = [self.outputs(record, choice, body) for choice in range(body.get("n", 1))]
+        if body.get("late_headers"):  # like SGLang, which sends none until it has a token
+            record.remember(body["prompt"], model.tokenize(body["prompt"]))
+            await asyncio.sleep(3 * frontend.NOTE_INTERVAL)
         if body.get("stream"):
             events = self.events(record, sources, head, body["max_tokens"])
             return StreamingResponse(events, media_type="text/event-stream")
