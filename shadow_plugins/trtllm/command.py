@@ -27,10 +27,11 @@ _SERVER = "server_role disagg_cluster_config metadata_server_cfg report_addr"
 
 
 def read_options(value: Any) -> Options | None:
-    if value is None or value is False:
+    if value is False:
         return None
     if value is not True and not isinstance(value, dict):
-        raise ShadowError(f"shadow_engine must be true, false or a mapping, not {value!r}")
+        found = "empty" if value is None else repr(value)
+        raise ShadowError(f"shadow_engine must be true, false or a mapping, not {found}")
     options = Options.from_mapping({} if value is True else value, {"kv": "deferred"})
     if options.kv != "deferred":
         raise ShadowError("shadow_engine: kv: shared cannot be used with TensorRT-LLM")

@@ -149,6 +149,7 @@ def test_the_yaml_as_people_write_it(text, options):
     ("text", "said"),
     [
         ("maybe", "must be true, false or a mapping"),
+        ("", "a mapping, not empty"),
         ("{directory: /w}", "no key 'directory'"),
         ("{dir: 5}", "dir must be str"),
         ("{join: 1}", "join must be bool"),
