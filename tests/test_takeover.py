@@ -174,6 +174,7 @@ def test_state_changes_are_replayed_or_refused(worker):
         worker.json(route, {"name": name})
     refusal = request(f"{worker.url}/sleep", {})
     assert refusal.status == 409 and b"/sleep" in refusal.read()
+    assert request(f"{worker.url}/sleep/deeply", {}).status == 409
     worker.kill()
     assert worker.json("/state")["adapters"] == ["b"]
 

@@ -30,7 +30,7 @@ class Routes:
     """What a plugin knows of its engine's routes."""
 
     continued: Collection[str] = ()
-    refused: Collection[str] = ()  # they change state that a takeover would lose
+    refused: Collection[str] = ()  # these, and ROUTE/NAME, change state that a takeover would lose
     replayed: Mapping[str, changes.Change] = field(default_factory=dict)
 
 
@@ -113,7 +113,7 @@ class _Outer:
         self._counts["all"] += 1
         self._counts["fragile"] += not continued
         try:
-            if route in self._routes.refused:
+            if route in self._routes.refused or route.rpartition("/")[0] in self._routes.refused:
                 await self._refuse(route, send)
             elif continued:
                 await self._continue(scope, receive, send, int(ours[marks.NOTES_HEADER]))

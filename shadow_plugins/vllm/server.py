@@ -11,7 +11,7 @@ _REFUSED = """
     /sleep /wake_up /pause /resume /collective_rpc /scale_elastic_ep /release_kv_cache_memory
     /init_weight_transfer_engine /start_weight_update /start_draft_weight_update /update_weights
     /finish_weight_update /update_weight_version /weight_checker
-    /checkpoint/prepare /checkpoint/restore
+    /checkpoint/prepare /checkpoint/restore /adapters
 """
 
 ROUTES = frontend.Routes(

@@ -68,7 +68,7 @@ def test_vllm_keeps_a_lora_adapter(serve, tmp_path):
     shapes, chance = {"A": (8, 576), "B": (576, 8)}, np.random.default_rng(0)
     layer = "base_model.model.model.layers.{}.self_attn.o_proj.lora_{}.weight"
     weights = {
-        layer.format(n, side): chance.normal(0, 0.1, shape).astype(np.float32)
+        layer.format(n, side): chance.normal(0, 0.4, shape).astype(np.float32)
         for n in range(30)
         for side, shape in shapes.items()
     }
@@ -80,6 +80,7 @@ def test_vllm_keeps_a_lora_adapter(serve, tmp_path):
     worker.armed()
     adapter = {"lora_name": "tuned", "lora_path": str(tmp_path)}
     assert request(f"{worker.url}/v1/load_lora_adapter", adapter).status == 200
+    assert request(f"{worker.url}/adapters", {"name": "x", "src": str(tmp_path)}).status == 409
     base = worker.complete(STORY * 8, 40, model=CHAT_MODEL, temperature=0)["choices"][0]["text"]
     assert through_a_kill(worker, "tuned") != base
     again = worker.complete(STORY * 8, 40, model=CHAT_MODEL, temperature=0)
