@@ -53,6 +53,7 @@ def test_streams_continue_and_the_cache_is_kept(worker):
     wait_for(lambda: worker.metrics()["shadow_engine_armed"] == 1)
 
 
+@pytest.mark.slow
 def test_a_stream_that_begins_late_is_still_streamed_and_continued(worker):
     stream = Stream(worker.url, {"prompt": "s", "max_tokens": 300, "late_headers": True}).after(1)
     assert not stream.done
@@ -61,6 +62,7 @@ def test_a_stream_that_begins_late_is_still_streamed_and_continued(worker):
     assert worker.metrics()['shadow_engine_requests_carried_total{how="continued"}'] == 1
 
 
+@pytest.mark.slow
 def test_deferred_starts_cold_and_streams_continue(standin):
     worker = standin("--shadow-kv", "Deferred ")
     assert worker.armed()["kv"] == "deferred"
@@ -83,6 +85,7 @@ def test_any_process_of_the_active_engine_ends_it_whole(worker, number):
         wait_for(lambda pids=pids: not any(map(is_alive, pids)))
 
 
+@pytest.mark.slow
 def test_killing_only_the_lock_holder_ends_a_stopped_child(worker):
     old = worker.engine("active")
     os.kill(old["device_pids"][0], signal.SIGSTOP)
@@ -169,6 +172,7 @@ def test_a_corrupt_journal_means_a_cold_cache(worker):
     assert reply["choices"][0]["text"] == expected(PROMPT, 8)
 
 
+@pytest.mark.slow
 def test_state_changes_are_replayed_or_refused(worker):
     for route, name in [("/load", "a"), ("/load", "b"), ("/unload", "a")]:
         worker.json(route, {"name": name})
@@ -258,6 +262,7 @@ def test_switchover_fails_no_request_and_keeps_the_cache(worker):
         )
 
 
+@pytest.mark.slow
 def test_the_drill_reports_the_gap_and_its_phases(standin):
     worker = standin("--api-key", "secret")
     worker.armed()
