@@ -33,6 +33,7 @@ from shadow_core.folder import Folder, read_json, write_json
 from shadow_core.processes import Child
 
 Result = dict[str, Any]
+MIDWAY_DEADLINE = 60.0
 
 
 def nvidia_smi(query: str) -> list[list[str]]:
@@ -123,12 +124,15 @@ class Server:
 
     async def midway(self, streams: list[Stream]) -> list[Stream]:
         """Wait until every client is in mid-answer, and the typical one is halfway."""
+        give_up = time.monotonic() + MIDWAY_DEADLINE
         while True:
             open_ = [stream for stream in streams if not stream.finished and not stream.error]
             counts = [stream.counts[-1] if stream.counts else 0 for stream in open_]
             all_begun = len(counts) == self.args.streams and min(counts) > 0
             if all_begun and 0.5 <= statistics.median(counts) / self.args.tokens < 0.7:
                 return open_
+            if time.monotonic() > give_up:
+                raise SystemExit(f"the streams never ran together; is KV short? Tokens: {counts}")
             await asyncio.sleep(0.02)
 
 
