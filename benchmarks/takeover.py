@@ -235,6 +235,8 @@ async def kill(server: Server, folder: Folder, streams: list[Stream], rearm: boo
     killed = time.monotonic()
     os.kill(victim["device_pids"][0], signal.SIGKILL)
     fresh = await server.ask(server.prompt(16), 1)
+    if fresh.error:
+        raise SystemExit(f"the request after the kill failed: {fresh.error}")
     while not all(s.error or s.finished or s.times[-1] > fresh.times[0] + 0.2 for s in open_):
         await asyncio.sleep(0.05)
     after = [await server.ask(prompt, 1) for prompt in witnesses]

@@ -7,6 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from shadow_core.streams import marks
+from shadow_core.streams.rush import Rush
 from shadow_core.streams.transcript import Transcript
 
 # Each call's outputs, as the tokens in them. Token 0 makes no event, and token 1 makes two.
@@ -19,7 +20,7 @@ plans = st.lists(
 
 async def engine(plan, notes, name, merge):
     """The bytes that an engine sends when it is given these notes."""
-    record, sent = Transcript({}, b",".join(notes)), []
+    record, sent = Transcript({}, b",".join(notes), Rush()), []
 
     async def send(data):
         sent.append(data)
@@ -38,7 +39,7 @@ async def engine(plan, notes, name, merge):
                 yield tokens, [{"index": 0, "tokens": tokens}]
 
     async def format(call):
-        async for tokens in record.relay(call, outputs(call)):
+        async for tokens in record.relay(call, outputs(call), parsed=True):
             for token in tokens:
                 for _ in range({0: 0, 1: 2}.get(token, 1)):
                     event = {"id": name, "call": call, "text": f'{token}\n:shadow 9\n\n"id":"x"'}

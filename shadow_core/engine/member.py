@@ -1,6 +1,7 @@
 """One process of an engine, as seen from inside: its line to the keeper."""
 
 import functools
+import gc
 import json
 import os
 import signal
@@ -46,8 +47,12 @@ def install(hooks: Hooks) -> None:
     hooks.install()
 
 
-def die_on_signals() -> None:
-    """Undo the engine's graceful stop, which would abort requests that a shadow can continue."""
+def get_ready() -> None:
+    """The last step of a process's start."""
+    # A full collection of an engine's objects takes half a second, and a takeover provokes one.
+    gc.collect()
+    gc.freeze()
+    # The engine's graceful stop would abort requests that a shadow can continue.
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from shadow_core.engine.member import TICK, Member, die_on_signals
+from shadow_core.engine.member import TICK, Member, get_ready
 from shadow_core.engine.pulse import SCHEDULER
 from shadow_core.journal import Changes, Journal, Units
 from shadow_core.memory.backend import round_up
@@ -98,7 +98,8 @@ class Station:
     def _halt(self, lineage: str) -> bool:
         self._lineage = lineage
         self._parked = self._cache.clear(lineage)
-        die_on_signals()
+        if self._parked:
+            get_ready()
         return self._parked
 
     def _open_journal(self, device: str, fingerprint: Message) -> None:

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shadow_core import wire
-from shadow_core.engine.member import TICK, Member, die_on_signals, join
+from shadow_core.engine.member import TICK, Member, get_ready, join
 from shadow_core.engine.pulse import FRONTEND
 from shadow_core.hooks import Hook, Original
 from shadow_core.streams import changes, marks, transcript
+from shadow_core.streams.rush import Rush
 from shadow_core.streams.transcript import Transcript
 
 Scope = dict[str, Any]
@@ -90,6 +91,7 @@ class _Outer:
     def __init__(self, app: App, member: Member, routes: Routes) -> None:
         self._app, self._member, self._routes = app, member, routes
         self._lineage: str | None = None
+        self._rush = Rush()
         self._counts = {"all": 0, "fragile": 0}
         member.offer(in_flight=self._counts.copy, serve=self._serve)
 
@@ -154,7 +156,7 @@ class _Outer:
                 (name, b"%d" % (len(data) - length) if name == b"content-length" else value)
                 for name, value in scope["headers"]
             ]
-        record = Transcript(scope, notes)
+        record = Transcript(scope, notes, self._rush)
         token = transcript.current.set(record)
         noted = answered = False
 
@@ -215,7 +217,7 @@ async def _start_server(
         loop.call_later(2 * TICK, beat)
 
     def halt(lineage: str) -> bool:
-        die_on_signals()
+        get_ready()
         return True
 
     beat()

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from shadow_core.streams import marks
+from shadow_core.streams.rush import Rush
 
 T = TypeVar("T")
 
@@ -47,8 +48,8 @@ def _encode(call: int, steps: list[Step]) -> bytes:
 class Transcript:
     """A *call* is one generator of engine outputs; a request may make several."""
 
-    def __init__(self, scope: dict[str, Any], notes: bytes) -> None:
-        self.scope = scope
+    def __init__(self, scope: dict[str, Any], notes: bytes, rush: Rush) -> None:
+        self.scope, self._rush = scope, rush
         self.pin_id = True  # false where the plugin keeps ids the same by itself
         self.send: Callable[[bytes], Awaitable[None]] | None = None  # set once a stream has begun
         self.unstreamed = False  # a missing `send` does not show it: a stream may begin late
@@ -62,6 +63,8 @@ class Transcript:
         self._events: list[bytes] = []
         self._notes: list[bytes] = []
         self._lost = False
+        if notes:
+            rush.arrive()
 
     def new_call(self) -> int:
         return next(self._calls)
@@ -108,12 +111,13 @@ class Transcript:
         self._lost = True
 
     async def relay(
-        self, call: int, outputs: AsyncGenerator[tuple[T, list[Step] | None], None]
+        self, call: int, outputs: AsyncGenerator[tuple[T, list[Step] | None], None], parsed: bool
     ) -> AsyncIterator[T]:
         """Pass a streamed call's outputs to the engine's own formatting code.
 
         An output comes with its steps, or with None if it is replayed. Only one is out at a time,
         so when the next is asked for, the events in hand are that one's and no other's.
+        A `parsed` stream never waits, since that would change where its outputs are cut.
         """
         try:
             async for output, steps in outputs:
@@ -128,6 +132,8 @@ class Transcript:
                         await self.flush()
                 if steps is None:
                     await asyncio.sleep(0)  # a long replay must not hold up other requests
+                elif self._resumed and not parsed:
+                    await self._rush.give_way()
         finally:
             await outputs.aclose()
 

@@ -17,12 +17,16 @@ _station: Station
 
 def run_loop(original: Original, scheduler: Any) -> None:
     global _cache, _station
+    from sglang.srt.managers.io_struct import FreezeGCReq
+
     me = member.join()
     with me.guard():
         if not runner.rank.kv.size:
             raise ShadowError("SGLang made its KV cache in a way that our hooks do not cover")
         runner.rank.defer_kv(unkeepable(scheduler))
         resume.restore_penalties(lagging=scheduler.enable_overlap)
+        # This reaches the detokeniser, which runs no code of ours and would stall a takeover.
+        scheduler.handle_freeze_gc(FreezeGCReq())
         _cache = SlotCache(scheduler)
         # The loop turns at least once a second by itself, so it needs no waking.
         _station = Station(me, _cache, lambda: None, runner.rank.on_gpu)

@@ -154,11 +154,11 @@ def generate(original: Original, manager: Any, request: Any, *args: Any, **kwarg
     if any(getattr(request, name, None) for name in _UNNOTED.split()):
         record.lose()
     options = manager.server_args
-    parsed = "/chat/" in record.scope["path"] and (
+    parsed = "/chat/" in record.scope["path"] and bool(
         options.reasoning_parser or options.tool_call_parser
     )
     if request.stream:
-        return record.relay(call.number, call.outputs(source, exact=bool(parsed)))
+        return record.relay(call.number, call.outputs(source, exact=parsed), parsed)
     return (output async for output, _ in call.outputs(source, exact=False))
 
 

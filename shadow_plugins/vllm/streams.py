@@ -113,7 +113,7 @@ def generate(original: Original, llm: Any, *args: Any, **kwargs: Any) -> Any:
     params = kwargs["sampling_params"] if len(args) < 2 else args[1]
     call.streamed = params.output_kind.name == "DELTA"
     if call.streamed:
-        return record.relay(call.number, call.outputs(source))
+        return record.relay(call.number, call.outputs(source), _has_parser(record.scope))
     return (output async for output, _ in call.outputs(source))
 
 

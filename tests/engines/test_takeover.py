@@ -174,6 +174,13 @@ def test_a_stream_cut_at_any_point_continues_to_the_same_answer(worker, engine, 
     assert worker.engine("active")["id"] == active
 
 
+def test_the_detokeniser_is_spared_full_garbage_collections(worker, engine):
+    if engine.name != "sglang":
+        pytest.skip("only SGLang detokenises in a process of its own")
+    worker.armed()
+    assert worker.log.count("Freezing GC in Detokenizer Manager") >= 2
+
+
 def test_penalties_count_the_tokens_from_before_the_cut(worker):
     body, active = streamed(COMMON | PENALISED), worker.armed()["id"]
     whole, *runs = asyncio.run(cut_and_continued(worker, active, route(body), body, alone=True))

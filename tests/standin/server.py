@@ -95,7 +95,7 @@ class Server:
             async for output, _ in source:
                 yield output
 
-        relays = [record.relay(n, s) if record else plain(s) for n, s in enumerate(sources)]
+        relays = [record.relay(n, s, False) if record else plain(s) for n, s in enumerate(sources)]
         waits = {asyncio.ensure_future(anext(relay, None)): n for n, relay in enumerate(relays)}
         try:
             while waits:
