@@ -3,6 +3,7 @@
 They do not go through SGLang's own registry, which logs a hook that fails and goes on.
 """
 
+from shadow_core.engine import polling
 from shadow_core.engine.member import guarded
 from shadow_core.hooks import Hook, Hooks
 from shadow_core.streams import frontend
@@ -49,6 +50,7 @@ HOOKS = Hooks(
         Hook(f"{_SCHEDULER}.process_batch_result", scheduler.finish_batch, ("self", "batch")),
         Hook(f"{_SCHEDULER}._add_request_to_queue", resume.restore_request, ("self", "req")),
         # The model runner, in the scheduler's process.
+        polling.HOOK,
         Hook(f"{_RUNNER}:ModelRunner.__init__", runner.start),
         Hook(f"{_RUNNER}:load_model_with_memory_saver", runner.load_model),
         Hook(

@@ -1,5 +1,6 @@
 """Every hook inside a vLLM engine. `command.CHECKED` has the versions they were checked against."""
 
+from shadow_core.engine import polling
 from shadow_core.engine.member import guarded
 from shadow_core.hooks import Hook, Hooks
 from shadow_core.streams import frontend
@@ -49,6 +50,7 @@ HOOKS = Hooks(
         ),
         Hook(f"{_POOL}.reset_prefix_cache", cache.reset, fires=False),
         # Each rank's worker.
+        polling.HOOK,
         Hook(f"{_WRAPPER}.init_device", worker.init_device),
         Hook("vllm.v1.worker.gpu_worker:request_memory", worker.request_memory, fires=False),
         Hook(f"{_LOADERS}.base_loader:BaseModelLoader.load_model", worker.load_model),
