@@ -14,19 +14,20 @@ def through_a_kill(results: dict[str, Any], path: Path) -> None:
     typical, stock = kills[len(kills) // 2], results["stock"]
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     axes = figure.subplots(1, 2, sharey=True)
+    back, pause = stock["first_token_ms"] / 1000, typical["pauses_ms"][-1]
     panels = (
-        (stock, STOCK, f"Stock: back after {stock['first_token_ms'] / 1000:.0f} s, streams lost"),
-        (typical, SHADOW, f"Shadow: streams pause for at most {typical['pauses_ms'][-1]:.0f} ms"),
+        (stock, STOCK, f"Stock: back after {back:.0f} s, streams lost", (-2, back + 4)),
+        (typical, SHADOW, f"Shadow: streams pause for at most {pause:.0f} ms", (-0.5, 1.5)),
     )
-    for axis, (run, colour, title) in zip(axes, panels, strict=True):
+    for axis, (run, colour, title, span) in zip(axes, panels, strict=True):
         rates = run["timeline"]
         edges = [n * BUCKET - 2 for n in range(len(rates) + 1)]
-        axis.stairs(rates, edges, fill=True, color=colour)
+        axis.stairs(rates, edges, fill=True, color=colour, antialiased=True)
         axis.axvline(0, color="black", linewidth=0.8, linestyle="--")
-        axis.set(title=title, xlabel="seconds since SIGKILL", xlim=(edges[0], edges[-1]))
+        axis.set(title=title, xlabel="seconds since SIGKILL", xlim=span)
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].set_ylabel("tokens a second, all clients")
-    figure.suptitle(f"{stock['hardware']}. Note the two time scales.", fontsize=9)
+    figure.suptitle(f"{stock['hardware']}. The median kill. Note the two time scales.", fontsize=9)
     figure.savefig(path, dpi=130)
 
 
