@@ -6,8 +6,6 @@ position 0, under a 128-bit key. A slot that is claimed cuts every chain through
 """
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +21,29 @@ class Chain(NamedTuple):
     slots: Units
 
 
-@dataclass
 class _Segment:
-    slots: Units
-    payloads: Words
+    """All that a takeover needs is worked out here, while the follower is parked."""
+
+    def __init__(self, slots: Units, payloads: Words) -> None:
+        _, by_position = np.unique(payloads[:, 1], return_index=True)
+        self.slots, self.payloads = slots[by_position], payloads[by_position]
+        self.number, word, self.before, self.parent = self.payloads[0].tolist()
+        self.start: int = word >> 32
+        words = self.payloads[:, 1].astype(np.intp)
+        self.tokens = words & 0xFFFFFFFF
+        self._in_place = words >> 32 == self.start + np.arange(len(words))
+        self.end = self.start  # the position at which it is first broken
+
+    def measure(self, owners: Words) -> bool:
+        """False once it has no slot left."""
+        owned = np.equal(owners[self.slots], np.uint64(self.number))
+        unbroken = owned & self._in_place
+        self.end = self.start + (len(unbroken) if unbroken.all() else int(np.argmin(unbroken)))
+        return bool(owned.any())
+
+    def continues(self, head: "_Segment") -> bool:
+        inside = head.start < self.start <= head.end
+        return inside and bool(head.slots[self.start - 1 - head.start] == self.before)
 
 
 class Chains:
@@ -67,7 +84,7 @@ class Chains:
         self._owners[changes.units] = 0
         self._owners[changes.kept] = numbers = changes.payloads[:, 0]
         for number in earlier.tolist():
-            if number in self._segments and not self._owned(number).any():
+            if number in self._segments and not self._segments[number].measure(self._owners):
                 del self._segments[number]
         order = np.argsort(numbers, kind="stable")
         for rows in (
@@ -78,33 +95,31 @@ class Chains:
             if known := self._segments.get(number):  # we looked while it was being published
                 slots = np.concatenate([known.slots, slots])
                 payloads = np.concatenate([known.payloads, payloads])
-            _, by_position = np.unique(payloads[:, 1], return_index=True)
-            self._segments[number] = _Segment(slots[by_position], payloads[by_position])
+            segment = self._segments[number] = _Segment(slots, payloads)
+            segment.measure(self._owners)
 
-    def _owned(self, number: int) -> np.typing.NDArray[np.bool_]:
-        return np.equal(self._owners[self._segments[number].slots], np.uint64(number))
-
-    def take(self) -> Iterator[Chain]:
+    def take(self) -> list[Chain]:
         """Each longest whole chain that was followed, oldest first."""
-        whole: dict[int, Chain] = {}
-        leaves: dict[int, Chain] = {}
-        for number in sorted(self._segments):
-            segment = self._segments[number]
-            _, word, before, parent = segment.payloads[0].tolist()
-            start = word >> 32
-            words = segment.payloads[:, 1].astype(np.intp)
-            unbroken = self._owned(number) & (words >> 32 == start + np.arange(len(words)))
-            length = len(unbroken) if unbroken.all() else int(np.argmin(unbroken))
-            tokens, slots = words[:length] & 0xFFFFFFFF, segment.slots[:length]
-            if not length:
-                continue
-            if not start:
-                whole[number] = leaves[number] = Chain(before << 64 | parent, tokens, slots)
-            elif (head := whole.get(parent)) and head.slots[start - 1 : start].tolist() == [before]:
-                tokens = np.concatenate([head.tokens[:start], tokens])
-                slots = np.concatenate([head.slots[:start], slots])
-                whole[number] = leaves[number] = Chain(head.key, tokens, slots)
-                if len(head.slots) == start:
-                    leaves.pop(parent, None)
+        whole: dict[int, _Segment] = {}
+        leaves: dict[int, _Segment] = {}
+        for number, segment in sorted(self._segments.items()):
+            head = whole.get(segment.parent) if segment.start else None
+            if segment.end > segment.start and (
+                not segment.start or (head and segment.continues(head))
+            ):
+                whole[number] = leaves[number] = segment
+                if head and head.end == segment.start:
+                    leaves.pop(head.number, None)
         self._segments = {}
-        yield from leaves.values()
+        return [_chain_to(leaf, whole) for leaf in leaves.values()]
+
+
+def _chain_to(segment: _Segment, whole: dict[int, _Segment]) -> Chain:
+    tokens, slots, end = [], [], segment.end
+    while True:
+        tokens.append(segment.tokens[: end - segment.start])
+        slots.append(segment.slots[: end - segment.start])
+        if not (end := segment.start):
+            key = segment.before << 64 | segment.parent
+            return Chain(key, np.concatenate(tokens[::-1]), np.concatenate(slots[::-1]))
+        segment = whole[segment.parent]

@@ -111,7 +111,7 @@ class SlotCache:
     def adopt(self, hot: Units) -> int:
         import torch
 
-        found = list(self._chains.take())
+        found = self._chains.take()
         hot = hot[hot != 0]
         parts = [hot, *(chain.slots for chain in found)]
         device = self._allocator.device
