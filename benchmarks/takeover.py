@@ -214,13 +214,22 @@ def cached_share(stream: Stream) -> float:
 
 
 async def rearming(server: Server, folder: Folder) -> Result:
-    """The GPU's peak use while a shadow arms, and all that it has gained once that is parked."""
-    alone = peak = 0.0
+    """The GPU's peak use while a shadow arms, and its gain once that is parked.
+
+    What the active engine gains meanwhile is left out, where the driver tells processes apart.
+    """
+    (active,) = (e for e in (await healthy(folder))["engines"] if e["role"] == "active")
+
+    def by_active() -> float:
+        rows = nvidia_smi("--query-compute-apps=pid,used_memory")
+        return sum(int(mib) for pid, mib in rows if int(pid) in active["pids"]) / 1024
+
+    alone, own, peak = gpu_gib() or 0.0, by_active(), 0.0
     while True:
-        used = await asyncio.to_thread(gpu_gib) or 0.0
+        peak = max(peak, await asyncio.to_thread(gpu_gib) or 0.0)
         if (await healthy(folder))["armed"]:
-            return {"peak_gpu_gib": peak, "parked_gib": (gpu_gib() or 0) - alone}
-        alone, peak = alone or used, max(peak, used)
+            gain, its_own = (gpu_gib() or 0) - alone, by_active() - own
+            return {"peak_gpu_gib": peak, "parked_gib": gain - its_own, "active_gain_gib": its_own}
         await server.pause()
         await asyncio.sleep(0.3)
 

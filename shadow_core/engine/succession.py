@@ -50,7 +50,7 @@ class Succession:
                 await self._probe.warm_up(length)
             await tree.order("trim")
             # What these allocate stays cached, so a takeover's first steps need no new memory.
-            await self._probe.warm_up(*[60] * 16 if on_gpu else (8, 8))
+            await self._probe.warm_up(*[30] * 16 if on_gpu else (8, 8))
             _check_hooks(await tree.order("audit"))
             while not all(await tree.order("halt", lineage=self._lineage)):
                 await asyncio.sleep(0.01)
@@ -90,7 +90,7 @@ class Succession:
 
     async def _keep_witnessing(self) -> None:
         while True:
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(1)
             await self.fence.witness()
 
     async def take_over(self, tree: Tree) -> Message | None:

@@ -29,7 +29,7 @@ class Watchdog:
     async def run(self) -> None:
         surveyed = 0.0
         while True:
-            await asyncio.sleep(TICK)
+            await asyncio.sleep(2 * TICK)
             now = time.monotonic()
             pulses = (member.pulse.overdue() for member in self._tree.members)
             overdue = max(pulses, default=0) if self.started else 0

@@ -14,6 +14,7 @@ from shadow_core.folder import Folder
 MAX_HELD = 8192
 # Held requests are let go a few at a time, each when an earlier one has begun its answer or has
 # had PACE seconds. Let go at once, all would wait for the engine to parse the last of them.
+# The first goes alone, so that a client with no answer yet gets into the engine's first step.
 WINDOW = 4
 PACE = 0.01
 
@@ -66,7 +67,7 @@ class Switch:
         self._held: list[tuple[tuple[bool, int], int, asyncio.Future[Upstream]]] = []
         self.holding = 0
         self._order = itertools.count()
-        self._window = asyncio.Semaphore(WINDOW)
+        self._window, self._widen_by = asyncio.Semaphore(), WINDOW
         self._open = asyncio.Event()
         self._work = asyncio.Event()
         self._closed = False
@@ -115,7 +116,9 @@ class Switch:
     def next(self) -> None:
         """A request that was let go has begun its answer."""
         if self._window.locked():
-            self._window.release()
+            for _ in range(self._widen_by):
+                self._window.release()
+            self._widen_by = 1
 
     async def _let_go(self) -> None:
         while True:
@@ -130,7 +133,7 @@ class Switch:
                     break
             if not self._held:
                 self._work.clear()
-                self._window = asyncio.Semaphore(WINDOW)
+                self._window, self._widen_by = asyncio.Semaphore(), WINDOW
 
     def _update(self) -> None:
         states = [s for s in self.roster.with_role("active") if self._only in (None, s["id"])]

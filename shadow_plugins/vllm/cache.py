@@ -3,6 +3,7 @@
 import hashlib
 import os
 import struct
+import time
 from collections import deque
 from typing import Any
 
@@ -15,6 +16,7 @@ from shadow_core.journal import Changes, Journal, Units
 
 _PAYLOAD = struct.Struct("<I44p")  # tokens in the prefix that the block ends, and its hash
 UTILITY_ALLOWANCE = 600.0  # loading an adapter, or writing a profile
+IN_STEP_FOR = 0.3  # seconds after a takeover
 
 
 class BlockCache:
@@ -34,6 +36,7 @@ class BlockCache:
         self._fresh: list[tuple[int, bytes]] = []
         self._waiting: deque[tuple[int, list[tuple[int, bytes]]]] = deque()
         self._issued = self._finished = 0
+        self._depth, self._overlap_from = core.batch_queue_size, 0.0
 
     def clear(self, lineage: str) -> bool:
         if self._core.has_work():
@@ -74,6 +77,10 @@ class BlockCache:
     def adopt(self, hot: Units) -> int:
         self._quarantine = self._blocks(hot)
         self._pool.touch(self._quarantine)
+        # vLLM reads a step's tokens only once it has issued the next, and while it takes requests
+        # in, issuing is the slow part. Its drafters count on that order; nothing else does.
+        if not self._core.check_for_draft_tokens:
+            self._core.batch_queue_size, self._overlap_from = 1, time.monotonic() + IN_STEP_FOR
         groups = len(self._core.scheduler.kv_cache_config.kv_cache_groups)
         return int(len(self._pool.cached_block_hash_to_block) * self._block_size // groups)
 
@@ -101,6 +108,8 @@ class BlockCache:
     def step(self, issued: bool, finished: bool) -> None:
         self._issued += issued
         self._finished += finished
+        if finished and time.monotonic() > self._overlap_from:
+            self._core.batch_queue_size = self._depth
         if self._fresh:
             self._waiting.append((self._issued + self._lag, self._fresh))
             self._fresh = []

@@ -89,6 +89,13 @@ def test_vllm_keeps_a_lora_adapter(serve, tmp_path):
 
 
 @extended
+def test_vllm_scheduling_a_step_ahead(serve):
+    worker = serve(*setups.vllm(), env={"PYTHONPATH": str(ROOT / "tests/engines/overlap")})
+    through_a_kill(worker, CHAT_MODEL, count=120)
+    assert "scheduling a step ahead" in worker.log and worker.last_failover()["cache"] == "kept"
+
+
+@extended
 def test_vllm_with_speculative_decoding(serve):
     drafting = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
     worker = serve(*setups.vllm(), "--speculative-config", json.dumps(drafting))
