@@ -24,6 +24,7 @@ from shadow_core.folder import Folder
 ROOT = Path(__file__).parent.parent
 STANDIN = [sys.executable, "-m", "tests.standin"]
 CLI = [sys.executable, "-m", "shadow_core.cli"]
+_ports = iter(range(10_000 + os.getpid() % 20 * 1000, 32_768))
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -44,8 +45,11 @@ def wait_for(condition, what="a condition", timeout=30):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """Never the same one twice, and below those that the kernel gives to outgoing connections."""
+    for port in _ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def is_alive(pid):

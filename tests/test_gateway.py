@@ -4,6 +4,7 @@ import asyncio
 import http.client
 import json
 import shutil
+import signal
 import socket
 import ssl
 import subprocess
@@ -37,6 +38,10 @@ def test_a_request_reaches_the_engine_as_it_was_sent(worker):
     with socket.create_connection(("127.0.0.1", worker.port)) as client:
         client.sendall(b"PUT /echo/ HTTP/1.1\r\nHost: x\r\nContent-Length: 999999999999\r\n\r\n")
         assert client.recv(100).startswith(b"HTTP/1.1 413")
+    with socket.create_connection(("127.0.0.1", worker.port)) as client:
+        client.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        assert b" 400 " in client.recv(100)
+    assert worker.stop(signal.SIGTERM) == 0 and "Traceback" not in worker.log
 
 
 def test_before_the_first_engine_the_answer_is_503(spawn, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import socket
 import sys
@@ -9,6 +10,7 @@ from contextlib import suppress
 
 import aiohttp
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from shadow_core import processes, wire
 from shadow_core.folder import Folder
@@ -20,6 +22,12 @@ from shadow_core.settings import DRAIN_TIMEOUT, Listen, Spec
 
 METRICS_WAIT = 1.0
 MAX_HEADER = 64 * 1024
+
+# A malformed request is answered with 400, and is no fault of ours. Routers probe with gRPC.
+_errors = logging.getLogger(f"{__name__}.http")
+_errors.addFilter(
+    lambda record: not isinstance((record.exc_info or (0, 0))[1], HttpProcessingError)
+)
 
 
 class Gateway:
@@ -39,6 +47,7 @@ class Gateway:
             self._handle,
             handler_cancellation=True,  # a client that leaves cancels its request in the engine
             access_log=None,
+            logger=_errors,
             auto_decompress=False,
             max_line_size=MAX_HEADER,
             max_field_size=MAX_HEADER,
