@@ -42,7 +42,7 @@ def _restore(scheduler: Any, request: Any, tokens: list[int]) -> None:
                 getattr(logprobs, f"output_{kind}_logprobs_{part}").extend([] for _ in tokens)
 
 
-def restore_penalties(lagging: bool) -> None:
+def restore_penalties(scheduler: Any) -> None:
     """In 0.5 a request's penalties start from nothing at each prefill. Later versions replay them.
 
     With overlap scheduling, 0.5 counts each token a step late, starting from the prompt's last.
@@ -57,7 +57,8 @@ def restore_penalties(lagging: bool) -> None:
             if not _tokens(request):
                 continue
             history = list(request.output_ids)
-            history = [request.origin_input_ids[-1], *history[:-1]] if lagging else history
+            if scheduler.enable_overlap:
+                history = [request.origin_input_ids[-1], *history[:-1]]
             ids = torch.tensor(history, device=orchestrator.device)
             for state in map(vars, orchestrator.penalizers.values()):
                 if (penalty := state.get("frequency_penalties")) is not None:

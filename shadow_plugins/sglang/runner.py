@@ -32,7 +32,8 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
     if not given.get("is_draft_worker"):
         options, model = given["server_args"], given["model_config"]
         fingerprint = {name: str(getattr(options, name, None)) for name in _SHAPING.split()}
-        fingerprint |= {"engine": HOOKS.engine, "commit": str(model.hf_config._commit_hash)}
+        commit = getattr(model.hf_config, "_commit_hash", None)  # gone from newer transformers
+        fingerprint |= {"engine": HOOKS.engine, "commit": str(commit)}
         fingerprint["checkpoint"] = str(checkpoint_stamp(model.model_path))
         device = "cpu" if options.device == "cpu" else f"{options.device}:{given['gpu_id']}"
         rank = Rank(member.join(), device_name(device), 0, fingerprint)

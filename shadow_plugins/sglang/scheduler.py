@@ -24,7 +24,7 @@ def run_loop(original: Original, scheduler: Any) -> None:
         if not runner.rank.kv.size:
             raise ShadowError("SGLang made its KV cache in a way that our hooks do not cover")
         runner.rank.defer_kv(unkeepable(scheduler))
-        resume.restore_penalties(lagging=scheduler.enable_overlap)
+        resume.restore_penalties(scheduler)
         # This reaches the detokeniser, which runs no code of ours and would stall a takeover.
         scheduler.handle_freeze_gc(FreezeGCReq())
         _cache = SlotCache(scheduler)

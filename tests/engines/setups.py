@@ -60,7 +60,7 @@ class Sglang:
     chat_fields = MappingProxyType({"chat_template_kwargs": {"enable_thinking": False}})
 
     def command(self):
-        parsers = "--tool-call-parser qwen25 --reasoning-parser qwen3"
+        parsers = "--tool-call-parser qwen --reasoning-parser qwen3"
         return [*sglang(), *parsers.split()]
 
     def regex(self, pattern):
