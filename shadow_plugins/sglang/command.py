@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from shadow_core import settings
-from shadow_core.hooks import Hook, Hooks, Original
+from shadow_core.hooks import Hook, Hooks, Original, after_import
 from shadow_core.settings import MEMBER_VARIABLE, Listen, Options
 
 CHECKED = ("0.5.17", "1.0.1")
@@ -49,6 +49,7 @@ def _read_flags(original: Original, cls: Any, args: argparse.Namespace) -> Any:
         # The public address and its TLS are the gateway's, and the keeper does the warm-up.
         args.skip_server_warmup, args.enable_ssl_refresh = True, False
         args.ssl_keyfile = args.ssl_certfile = args.ssl_ca_certs = args.ssl_keyfile_password = None
+        after_import("sglang.srt.entrypoints.http_server", _skip_freezing)
         from shadow_core.engine import member
 
         with member.join().explain("SGLang"):
@@ -57,6 +58,11 @@ def _read_flags(original: Original, cls: Any, args: argparse.Namespace) -> Any:
         if options := Options.from_flags(args):
             _become_worker(args, options)
     return original(cls, args)
+
+
+def _skip_freezing(http_server: Any) -> None:
+    """1.0 asks for it on the public address, where the active engine would get the request."""
+    http_server._freeze_gc_after_server_warmup = lambda *_, **__: None
 
 
 def _become_worker(args: argparse.Namespace, options: Options) -> None:

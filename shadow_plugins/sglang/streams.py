@@ -165,9 +165,10 @@ def generate(original: Original, manager: Any, request: Any, *args: Any, **kwarg
 async def tokenize(original: Original, manager: Any, texts: Any, *args: Any, **kwargs: Any) -> Any:
     record = transcript.current.get() if isinstance(texts, str) else None
     if record is not None and (tokens := record.recall(texts)):
-        return tokens, None
+        masked = "return_special_tokens_mask" in original.__code__.co_varnames  # from 1.0
+        return (tokens, None, None) if masked else (tokens, None)
     result = await original(manager, texts, *args, **kwargs)
-    if record is not None and result[1] is None:
+    if record is not None and all(part is None for part in result[1:]):
         record.remember(texts, result[0])
     return result
 

@@ -178,7 +178,9 @@ def test_the_detokeniser_is_spared_full_garbage_collections(worker, engine):
     if engine.name != "sglang":
         pytest.skip("only SGLang detokenises in a process of its own")
     worker.armed()
-    assert worker.log.count("Freezing GC in Detokenizer Manager") >= 2
+    assert "freeze_gc failed" not in worker.log
+    if "impl=RadixCache" in worker.log:  # 1.0 does not log it
+        assert worker.log.count("Freezing GC in Detokenizer Manager") >= 2
 
 
 def test_penalties_count_the_tokens_from_before_the_cut(worker):
