@@ -96,3 +96,23 @@ def test_reading_in_pieces_of_any_size_changes_nothing(plan, size):
         more, new, rest = marks.split(rest + whole[start : start + size])
         events, notes = events + more, notes + new
     assert (events, notes, rest) == marks.split(whole)
+
+
+def test_a_terminator_in_the_last_output_goes_only_with_the_end_mark():
+    record, sent = Transcript({}, b"", Rush()), []
+
+    async def send(data):
+        sent.append(data)
+
+    async def outputs():
+        for event in (b"data: 1\n\n", b"data: 2\n\ndata: [DONE]\n\n"):
+            yield event, [{"index": 0, "tokens": [7]}]
+
+    async def run():
+        async for event in record.relay(0, outputs(), parsed=False):
+            record.add_event(event)
+
+    record.send = send
+    asyncio.run(run())
+    assert marks.split(b"".join(sent))[0] == b"data: 1\n\n"
+    assert record.take_marked(last=True) == b"data: 2\n\ndata: [DONE]\n\n" + marks.mark(marks.END)

@@ -159,5 +159,7 @@ class Transcript:
         return events + marks.mark(b",".join(notes)) if notes else b""
 
     async def flush(self) -> None:
-        if self.send is not None:
+        # A stream's terminator waits for the end mark, or the next engine would send another.
+        done = self._events and self._events[-1].endswith(b"data: [DONE]\n\n")
+        if self.send is not None and not done:
             await self.send(self.take_marked())
