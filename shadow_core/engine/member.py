@@ -52,7 +52,11 @@ def get_ready() -> None:
     # A full collection of an engine's objects takes half a second, and a takeover provokes one.
     gc.collect()
     gc.freeze()
-    # The engine's graceful stop would abort requests that a shadow can continue.
+    die_on_signals()
+
+
+def die_on_signals() -> None:
+    """Undo the engine's graceful stop, which is slow, and aborts what a shadow can continue."""
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shadow_core.engine.member import Member
+from shadow_core.engine.member import Member, die_on_signals
 from shadow_core.errors import OutOfMemory, ShadowError, size_text
 from shadow_core.logs import log
 from shadow_core.memory.arena import SCRATCH, too_little
@@ -33,6 +33,7 @@ class Rank:
     """
 
     def __init__(self, member: Member, device: str, number: int, fingerprint: Message) -> None:
+        die_on_signals()
         member.wait_for_turn(device)
         self._member, self._number, self.device = member, number, device
         self._backend = open_backend(device)

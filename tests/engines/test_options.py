@@ -38,14 +38,14 @@ def serve(started, tmp_path):
     return serve
 
 
-def through_a_kill(worker, model, victim=0, count=40):
+def through_a_kill(worker, model, victim=0, count=40, number=signal.SIGKILL):
     """Checks that a stream that is cut equals one that is not, and returns its text."""
     old = worker.armed()
     body = {"model": model, "prompt": STORY * 8, "max_tokens": count, "temperature": 0}
     body["ignore_eos"] = True
     whole = Stream(worker.url, body).finished()
     cut = Stream(worker.url, body).after(3)
-    worker.kill(lambda engine: engine["device_pids"][victim])
+    worker.kill(lambda engine: engine["device_pids"][victim], number)
     assert cut.finished().text() == whole.text() != "" and cut.done
     assert worker.metrics()['shadow_engine_requests_carried_total{how="continued"}'] == 1
     wait_for(lambda: not any(map(is_alive, old["pids"])))
@@ -57,7 +57,7 @@ def test_vllm_on_two_ranks_from_a_config_file(serve, tmp_path):
     config.write_text("\ufefftensor-parallel-size: 2\r\nshadow_hang_timeout: 60\r\n", newline="")
     worker = serve(*setups.vllm("distilbert/distilgpt2"), "--config", config)
     assert len(worker.armed()["device_pids"]) == 2
-    through_a_kill(worker, "distilbert/distilgpt2", victim=1)
+    through_a_kill(worker, "distilbert/distilgpt2", victim=1, number=signal.SIGTERM)
     failover = worker.last_failover()
     assert (failover["cause"], failover["cache"]) == ("killed", "kept")
     assert failover["cached_tokens"] > 0
