@@ -222,7 +222,8 @@ async def rearming(server: Server, folder: Folder) -> Result:
 
     def by_active() -> float:
         rows = nvidia_smi("--query-compute-apps=pid,used_memory")
-        return sum(int(mib) for pid, mib in rows if int(pid) in active["pids"]) / 1024
+        pids = set(map(str, active["pids"]))
+        return sum(int(mib) for pid, mib in rows if pid in pids and mib.isdigit()) / 1024
 
     alone, own, peak = gpu_gib() or 0.0, by_active(), 0.0
     while True:
