@@ -59,6 +59,7 @@ def test_the_pods_commands_make_a_worker_that_rearms(spawn, tmp_path):
             process.stop(signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_the_alerts_use_metrics_that_exist(worker):
     (group,) = yaml.safe_load((EXAMPLES / "alerts.yaml").read_text())["groups"]
     used = {name for rule in group["rules"] for name in re.findall(r"shadow_\w+", rule["expr"])}

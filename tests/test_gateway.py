@@ -52,6 +52,7 @@ def test_before_the_first_engine_the_answer_is_503(spawn, tmp_path):
     assert response.status == 503 and b"starting" in response.read()
 
 
+@pytest.mark.slow
 def test_a_websocket_is_relayed_and_closed_by_a_takeover(worker):
     async def talk():
         async with aiohttp.ClientSession() as http, http.ws_connect(f"{worker.url}/socket") as ws:

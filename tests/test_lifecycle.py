@@ -50,6 +50,7 @@ def test_sigterm_drains_and_sigint_ends_streams_with_an_error(standin):
         assert stream.text() == expected("s", 300) if number == signal.SIGTERM else stream.error
 
 
+@slow
 def test_a_port_or_folder_in_use_is_refused(worker, standin, spawn):
     assert f":{worker.port}" in refusal(standin(port=worker.port))
     assert "in use" in refusal(spawn(*STANDIN, "--shadow-engine", "--shadow-dir", worker.folder))
@@ -152,6 +153,7 @@ def test_gms_is_restarted_and_gets_its_pages_back(worker):
         assert worker.complete("a cached prompt")["usage"]["cached_tokens"] == 12
 
 
+@slow
 def test_no_connection_is_refused_while_the_gateway_restarts(worker):
     before = worker.status()["gateway"]["pid"]
     os.kill(before, signal.SIGKILL)
@@ -188,6 +190,7 @@ def test_another_user_cannot_reach_the_sockets(spawn):
         shutil.rmtree(folder)
 
 
+@slow
 def test_engines_listen_on_no_port(worker):
     for engine in worker.status()["engines"]:
         for pid in engine["pids"]:

@@ -128,6 +128,7 @@ def test_a_shadow_that_cannot_wake_gets_no_traffic_and_frees_the_lock(standin, t
     wait_for(lambda: not any(map(is_alive, shadow["pids"])))
 
 
+@pytest.mark.slow
 def test_a_stream_that_cannot_continue_ends_with_an_error_event(worker):
     stream = Stream(worker.url, {"max_tokens": 10**6}, "/v1/responses").after(3)
     worker.kill()
