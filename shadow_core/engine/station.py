@@ -15,6 +15,7 @@ from shadow_core.wire import Message
 
 # A step gets this much time for each of its tokens, on top of the hang timeout.
 SECONDS_PER_TOKEN = {True: 0.002, False: 0.05}
+CONTROL_ALLOWANCE = 600.0  # for loading an adapter, or writing a profile
 
 
 class Cache(Protocol):
@@ -73,15 +74,19 @@ class Station:
             release=cache.release,
         )
 
-    def turn(self, progressed: bool = True) -> None:
+    def turn(self, progressed: bool = True) -> bool:
+        """True if the engine has just been promoted."""
         if progressed:
             self.allow()
+        was_parked = False
         while self._parked or not self._orders.empty():
+            was_parked |= self._parked
             try:
                 self._orders.get(timeout=TICK)()
             except queue.Empty:
                 self._follow()  # so that a takeover has only the last moment's changes to apply
             self.allow()
+        return was_parked
 
     def allow(self, seconds: float = 0) -> None:
         """The scheduler has made progress, and what comes next may take this much longer."""

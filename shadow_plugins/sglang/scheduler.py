@@ -3,13 +3,11 @@
 from typing import Any
 
 from shadow_core.engine import member
-from shadow_core.engine.station import Station
+from shadow_core.engine.station import CONTROL_ALLOWANCE, Station
 from shadow_core.errors import ShadowError
 from shadow_core.hooks import Original
 from shadow_plugins.sglang import resume, runner
 from shadow_plugins.sglang.cache import SlotCache, unkeepable
-
-CONTROL_ALLOWANCE = 600.0  # loading an adapter, or writing a profile
 
 _cache: SlotCache
 _station: Station

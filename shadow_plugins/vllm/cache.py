@@ -1,22 +1,16 @@
-"""The engine core's loop, and vLLM's block pool as the journal sees it."""
+"""vLLM's block pool as the journal sees it."""
 
 import hashlib
 import os
 import struct
-import time
 from collections import deque
 from typing import Any
 
 import numpy as np
 
-from shadow_core.engine import member
-from shadow_core.engine.station import Station
-from shadow_core.hooks import Original
 from shadow_core.journal import Changes, Journal, Units
 
 _PAYLOAD = struct.Struct("<I44p")  # tokens in the prefix that the block ends, and its hash
-UTILITY_ALLOWANCE = 600.0  # loading an adapter, or writing a profile
-IN_STEP_FOR = 0.3  # seconds after a takeover
 
 
 class BlockCache:
@@ -36,7 +30,6 @@ class BlockCache:
         self._fresh: list[tuple[int, bytes]] = []
         self._waiting: deque[tuple[int, list[tuple[int, bytes]]]] = deque()
         self._issued = self._finished = 0
-        self._depth, self._overlap_from = core.batch_queue_size, 0.0
 
     def clear(self, lineage: str) -> bool:
         if self._core.has_work():
@@ -77,10 +70,6 @@ class BlockCache:
     def adopt(self, hot: Units) -> int:
         self._quarantine = self._blocks(hot)
         self._pool.touch(self._quarantine)
-        # vLLM reads a step's tokens only once it has issued the next, and while it takes requests
-        # in, issuing is the slow part. Its drafters count on that order; nothing else does.
-        if not self._core.check_for_draft_tokens:
-            self._core.batch_queue_size, self._overlap_from = 1, time.monotonic() + IN_STEP_FOR
         groups = len(self._core.scheduler.kv_cache_config.kv_cache_groups)
         return int(len(self._pool.cached_block_hash_to_block) * self._block_size // groups)
 
@@ -108,8 +97,6 @@ class BlockCache:
     def step(self, issued: bool, finished: bool) -> None:
         self._issued += issued
         self._finished += finished
-        if finished and time.monotonic() > self._overlap_from:
-            self._core.batch_queue_size = self._depth
         if self._fresh:
             self._waiting.append((self._issued + self._lag, self._fresh))
             self._fresh = []
@@ -122,67 +109,3 @@ class BlockCache:
                 assert self.journal is not None
                 payloads = np.frombuffer(b"".join(self._unwritten.pop(u) for u, _ in written), "u8")
                 self.journal.publish([u for u, _ in written], payloads.reshape(-1, self.width))
-
-
-_cache: BlockCache | None = None
-_station: Station
-
-
-def run_loop(original: Original, core: Any) -> None:
-    global _cache, _station
-    from vllm.v1.engine import EngineCoreRequestType
-
-    me = member.join()
-    with me.guard():
-        _cache = BlockCache(core)
-        wakeup = (EngineCoreRequestType.WAKEUP, None)
-        on_gpu = core.vllm_config.device_config.device_type == "cuda"
-        _station = Station(me, _cache, lambda: core.input_queue.put_nowait(wakeup), on_gpu)
-        original(core)
-
-
-def handle_request(original: Original, core: Any, kind: Any, request: Any) -> None:
-    if kind.name == "UTILITY":
-        _station.allow(seconds=UTILITY_ALLOWANCE)
-    original(core, kind, request)
-    # With requests running, only a finished step is progress.
-    _station.turn(progressed=kind.name == "UTILITY" or not core.scheduler.running)
-
-
-def schedule(original: Original, *args: Any, **kwargs: Any) -> Any:
-    output = original(*args, **kwargs)
-    if _cache is not None:
-        tokens = output.total_num_scheduled_tokens
-        _cache.step(issued=tokens > 0, finished=False)
-        if tokens:
-            _station.step_issued(tokens)
-    return output
-
-
-def finish_step(original: Original, scheduler: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-    result = original(scheduler, output, *args, **kwargs)
-    if _cache is not None:
-        tokens = output.total_num_scheduled_tokens
-        _cache.step(issued=False, finished=tokens > 0)
-        if tokens:
-            _station.step_finished()
-    return result
-
-
-def get_new_blocks(original: Original, *args: Any, **kwargs: Any) -> Any:
-    blocks = original(*args, **kwargs)
-    if _cache is not None:
-        _cache.claim(blocks)
-    return blocks
-
-
-def insert_hash(original: Original, pool: Any, key: bytes, block: Any, num_tokens: Any) -> None:
-    original(pool, key, block, num_tokens)
-    if _cache is not None:
-        _cache.stage(key, block, num_tokens)
-
-
-def reset(original: Original, pool: Any) -> Any:
-    if (done := original(pool)) and _cache is not None:
-        _cache.forget()
-    return done

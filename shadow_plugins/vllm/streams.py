@@ -25,10 +25,10 @@ _UNNOTED = ("routed_experts", "new_sampling_mask", "prompt_token_id_logprobs", "
 class Call:
     """One call of `AsyncLLM.generate`: a prompt, and a sequence for each of its `n` choices."""
 
-    def __init__(self, record: Transcript) -> None:
+    def __init__(self, record: Transcript, streamed: bool) -> None:
         self.record, self.number = record, record.new_call()
+        self.streamed, self.parsed = streamed, streamed and _has_parser(record.scope)
         self.unsent: list[Any] | None = []  # engine requests, until the replay is done
-        self.streamed = False
         self.prompt: int | None = None  # a checksum, until it has been noted
         self.replayed = 0
         self.pending: dict[int, deque[Step]] = {}
@@ -109,11 +109,10 @@ def generate(original: Original, llm: Any, *args: Any, **kwargs: Any) -> Any:
     source = original(llm, *args, **kwargs)
     if (record := transcript.current.get()) is None:
         return source
-    call = Call(record)
     params = kwargs["sampling_params"] if len(args) < 2 else args[1]
-    call.streamed = params.output_kind.name == "DELTA"
+    call = Call(record, streamed=params.output_kind.name == "DELTA")
     if call.streamed:
-        return record.relay(call.number, call.outputs(source), _has_parser(record.scope))
+        return record.relay(call.number, call.outputs(source), call.parsed)
     return (output async for output, _ in call.outputs(source))
 
 
@@ -163,9 +162,7 @@ def _replay(call: Call, processor: Any, queue: Any, requests: dict[int, Any]) ->
 
     generated: dict[int, list[int]] = {index: [] for index in requests}
     prompt = hash(tuple(requests[0].prompt_token_ids or ()))
-    past = call.record.past(
-        call.number, merge=not (call.streamed and _has_parser(call.record.scope))
-    )
+    past = call.record.past(call.number, merge=not call.parsed)
     if not past:
         call.prompt = prompt
         return generated

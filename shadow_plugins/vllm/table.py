@@ -4,7 +4,7 @@ from shadow_core.engine import polling
 from shadow_core.engine.member import guarded
 from shadow_core.hooks import Hook, Hooks
 from shadow_core.streams import frontend
-from shadow_plugins.vllm import cache, command, resume, server, streams, worker
+from shadow_plugins.vllm import command, resume, scheduler, server, streams, worker
 
 _CORE = "vllm.v1.engine.core"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
@@ -29,11 +29,13 @@ HOOKS = Hooks(
         Hook(f"{_OUTPUTS}.propagate_error", server.propagate_error, fires=False),
         # The engine core.
         Hook(f"{_CORE}:EngineCore._initialize_kv_caches", guarded),
-        Hook(f"{_CORE}:EngineCoreProc.run_busy_loop", cache.run_loop),
-        Hook(f"{_CORE}:EngineCoreProc._handle_client_request", cache.handle_request),
+        Hook(f"{_CORE}:EngineCoreProc.run_busy_loop", scheduler.run_loop),
+        Hook(f"{_CORE}:EngineCoreProc._handle_client_request", scheduler.handle_request),
         Hook(f"{_CORE}:EngineCore.preprocess_add_request", resume.restore_request),
-        Hook(f"{_SCHEDULER}.schedule", cache.schedule),
-        Hook(f"{_SCHEDULER}.update_from_output", cache.finish_step, ("self", "scheduler_output")),
+        Hook(f"{_SCHEDULER}.schedule", scheduler.schedule),
+        Hook(
+            f"{_SCHEDULER}.update_from_output", scheduler.finish_step, ("self", "scheduler_output")
+        ),
         Hook(
             f"{_SCHEDULER}._try_promote_blocked_waiting_request"
             f"|{_SCHEDULER}._handle_blocked_waiting_request",
@@ -41,14 +43,14 @@ HOOKS = Hooks(
             ("self", "request"),
             fires=False,
         ),
-        Hook(f"{_POOL}.get_new_blocks", cache.get_new_blocks, fires=False),
+        Hook(f"{_POOL}.get_new_blocks", scheduler.get_new_blocks, fires=False),
         Hook(
             f"{_POOL}._insert_block_hash",
-            cache.insert_hash,
+            scheduler.insert_hash,
             ("self", "block_hash_with_group_id", "block", "num_tokens"),
             fires=False,
         ),
-        Hook(f"{_POOL}.reset_prefix_cache", cache.reset, fires=False),
+        Hook(f"{_POOL}.reset_prefix_cache", scheduler.reset, fires=False),
         # Each rank's worker.
         polling.HOOK,
         Hook(f"{_WRAPPER}.init_device", worker.init_device),

@@ -52,12 +52,13 @@ def through_a_kill(worker, model, victim=0, count=40, number=signal.SIGKILL):
     return whole.text()
 
 
-def test_vllm_on_two_ranks_from_a_config_file(serve, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=extended)])
+def test_vllm_on_two_ranks_from_a_config_file(serve, tmp_path, number):
     config = tmp_path / "c.yaml"
     config.write_text("\ufefftensor-parallel-size: 2\r\nshadow_hang_timeout: 60\r\n", newline="")
     worker = serve(*setups.vllm("distilbert/distilgpt2"), "--config", config)
     assert len(worker.armed()["device_pids"]) == 2
-    through_a_kill(worker, "distilbert/distilgpt2", victim=1, number=signal.SIGTERM)
+    through_a_kill(worker, "distilbert/distilgpt2", victim=1, number=number)
     failover = worker.last_failover()
     assert (failover["cause"], failover["cache"]) == ("killed", "kept")
     assert failover["cached_tokens"] > 0

@@ -1,0 +1,95 @@
+"""The engine core's loop, and what its scheduler does to the block pool."""
+
+import time
+from typing import Any
+
+from shadow_core.engine import member
+from shadow_core.engine.station import CONTROL_ALLOWANCE, Station
+from shadow_core.hooks import Original
+from shadow_plugins.vllm.cache import BlockCache
+
+IN_STEP_FOR = 0.3  # seconds after a takeover
+
+
+class Overlap:
+    """vLLM reads a step's tokens only once it has issued the next, and while it takes requests in,
+    issuing is the slow part. Its drafters count on that order; nothing else does.
+    """
+
+    def __init__(self, core: Any) -> None:
+        self._core, self._depth, self._until = core, core.batch_queue_size, 0.0
+
+    def suspend(self) -> None:
+        if not self._core.check_for_draft_tokens:
+            self._core.batch_queue_size, self._until = 1, time.monotonic() + IN_STEP_FOR
+
+    def step_finished(self) -> None:
+        if time.monotonic() > self._until:
+            self._core.batch_queue_size = self._depth
+
+
+_cache: BlockCache | None = None
+_overlap: Overlap
+_station: Station
+
+
+def run_loop(original: Original, core: Any) -> None:
+    global _cache, _overlap, _station
+    from vllm.v1.engine import EngineCoreRequestType
+
+    me = member.join()
+    with me.guard():
+        _cache, _overlap = BlockCache(core), Overlap(core)
+        wakeup = (EngineCoreRequestType.WAKEUP, None)
+        on_gpu = core.vllm_config.device_config.device_type == "cuda"
+        _station = Station(me, _cache, lambda: core.input_queue.put_nowait(wakeup), on_gpu)
+        original(core)
+
+
+def handle_request(original: Original, core: Any, kind: Any, request: Any) -> None:
+    if kind.name == "UTILITY":
+        _station.allow(CONTROL_ALLOWANCE)
+    original(core, kind, request)
+    # With requests running, only a finished step is progress.
+    if _station.turn(progressed=kind.name == "UTILITY" or not core.scheduler.running):
+        _overlap.suspend()
+
+
+def schedule(original: Original, *args: Any, **kwargs: Any) -> Any:
+    output = original(*args, **kwargs)
+    if _cache is not None:
+        tokens = output.total_num_scheduled_tokens
+        _cache.step(issued=tokens > 0, finished=False)
+        if tokens:
+            _station.step_issued(tokens)
+    return output
+
+
+def finish_step(original: Original, scheduler: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(scheduler, output, *args, **kwargs)
+    if _cache is not None:
+        tokens = output.total_num_scheduled_tokens
+        _cache.step(issued=False, finished=tokens > 0)
+        if tokens:
+            _station.step_finished()
+            _overlap.step_finished()
+    return result
+
+
+def get_new_blocks(original: Original, *args: Any, **kwargs: Any) -> Any:
+    blocks = original(*args, **kwargs)
+    if _cache is not None:
+        _cache.claim(blocks)
+    return blocks
+
+
+def insert_hash(original: Original, pool: Any, key: bytes, block: Any, num_tokens: Any) -> None:
+    original(pool, key, block, num_tokens)
+    if _cache is not None:
+        _cache.stage(key, block, num_tokens)
+
+
+def reset(original: Original, pool: Any) -> Any:
+    if (done := original(pool)) and _cache is not None:
+        _cache.forget()
+    return done
