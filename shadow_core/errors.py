@@ -1,4 +1,6 @@
-"""The errors that operators read, and the exit codes that tell a supervisor what happened."""
+"""The errors that operators and clients read, and the exit codes that a supervisor reads."""
+
+import json
 
 EXIT_DIED = 1
 EXIT_REFUSED = 2
@@ -10,6 +12,11 @@ class ShadowError(Exception):
 
 class OutOfMemory(ShadowError):
     """The device has too little memory. The dead engine's may still be on its way back."""
+
+
+def error_body(status: int, message: str) -> bytes:
+    error = {"message": message, "type": "shadow_engine_error", "param": None, "code": status}
+    return json.dumps({"error": error}).encode()
 
 
 def size_text(size: int) -> str:

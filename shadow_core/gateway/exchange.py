@@ -12,6 +12,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from shadow_core.engine.client import BASE
+from shadow_core.errors import error_body
 from shadow_core.gateway.metrics import Metrics
 from shadow_core.gateway.upstream import EngineLost, Switch, Unavailable, Upstream
 from shadow_core.streams import marks
@@ -50,8 +51,7 @@ class Failure(Exception):
 
     def __init__(self, status: int, reason: str, message: str) -> None:
         self.status, self.reason = status, reason
-        error = {"message": message, "type": "shadow_engine_error", "param": None, "code": status}
-        self.body = json.dumps({"error": error}).encode()
+        self.body = error_body(status, message)
 
     def response(self) -> web.Response:
         headers = {"Retry-After": "5"} if self.status == 503 else None

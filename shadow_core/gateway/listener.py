@@ -82,9 +82,8 @@ async def refresh_certificates(context: ssl.SSLContext, listen: Listen) -> None:
     while True:
         try:
             if (stamps := [file.stat().st_mtime_ns for file in files]) != loaded:
-                _load(
-                    ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), listen
-                )  # a bad pair spoils a context
+                # A bad pair spoils a context, so it is tried on another first.
+                _load(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), listen)
                 _load(context, listen)
                 loaded = stamps
         except OSError as error:

@@ -67,11 +67,14 @@ class Switch:
         self._held: list[tuple[tuple[bool, int], int, asyncio.Future[Upstream]]] = []
         self.holding = 0
         self._order = itertools.count()
-        self._window, self._widen_by = asyncio.Semaphore(), WINDOW
+        self._narrow()
         self._open = asyncio.Event()
         self._work = asyncio.Event()
         self._closed = False
         self._closers: set[asyncio.Task[None]] = set()
+
+    def _narrow(self) -> None:
+        self._window, self._widen_by = asyncio.Semaphore(), WINDOW
 
     async def run(self) -> None:
         await asyncio.gather(self.roster.run(), self._let_go())
@@ -133,7 +136,7 @@ class Switch:
                     break
             if not self._held:
                 self._work.clear()
-                self._window, self._widen_by = asyncio.Semaphore(), WINDOW
+                self._narrow()
 
     def _update(self) -> None:
         states = [s for s in self.roster.with_role("active") if self._only in (None, s["id"])]

@@ -7,7 +7,7 @@ from shadow_core.memory.arena import SCRATCH, Arena, too_little
 from shadow_core.memory.backend import PAGE, Backend, round_up
 from shadow_core.memory.lease import Lease
 
-WAKE_DEADLINE = 30.0
+FREED_WITHIN = 30.0  # seconds for a dead engine's memory to come back
 
 
 class KvMemory:
@@ -49,8 +49,8 @@ class KvMemory:
         self._arena.map(self._arena.base, self.size, page.fd, writable=True)
         self._real = True
 
-    def wipe(self, deadline: float = WAKE_DEADLINE) -> None:
-        """Make the KV real and zero. A dead engine's memory takes a moment to come back."""
+    def wipe(self, deadline: float = FREED_WITHIN) -> None:
+        """Make the KV real and zero."""
         give_up = time.monotonic() + deadline
         while self.size and not self._real:
             try:

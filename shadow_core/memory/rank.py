@@ -13,7 +13,7 @@ from shadow_core.errors import OutOfMemory, ShadowError, size_text
 from shadow_core.logs import log
 from shadow_core.memory.arena import SCRATCH, too_little
 from shadow_core.memory.backend import HOST, open_backend
-from shadow_core.memory.kv import WAKE_DEADLINE, KvMemory
+from shadow_core.memory.kv import FREED_WITHIN, KvMemory
 from shadow_core.memory.lease import Lease
 from shadow_core.wire import Message
 
@@ -143,7 +143,7 @@ class Rank:
         promoted = threading.Event()
         self._member.offer(unpark=promoted.set)
         promoted.wait()
-        deadline = time.monotonic() + WAKE_DEADLINE
+        deadline = time.monotonic() + FREED_WITHIN
         while needed > self._backend.memory()[0] and time.monotonic() < deadline:
             time.sleep(0.01)
         self.require_free(needed, "the KV cache")

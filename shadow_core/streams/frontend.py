@@ -11,6 +11,7 @@ from typing import Any
 from shadow_core import wire
 from shadow_core.engine.member import TICK, Member, get_ready, join
 from shadow_core.engine.pulse import FRONTEND
+from shadow_core.errors import error_body
 from shadow_core.hooks import Hook, Original
 from shadow_core.streams import changes, marks, transcript
 from shadow_core.streams.rush import Rush
@@ -129,10 +130,9 @@ class _Outer:
 
     async def _refuse(self, route: str, send: Send) -> None:
         message = f"{route} is not available with a shadow engine: a takeover would undo it"
-        error = {"error": {"message": message, "type": "shadow_engine_error", "code": 409}}
         headers = [(b"content-type", b"application/json")]
         await send({"type": "http.response.start", "status": 409, "headers": headers})
-        await send(_body(json.dumps(error).encode(), False))
+        await send(_body(error_body(409, message), False))
 
     async def _remember(self, route: str, scope: Scope, receive: Receive, send: Send) -> None:
         body = await _read_body(receive)
