@@ -10,130 +10,22 @@ import argparse
 import asyncio
 import json
 import os
-import random
 import signal
 import statistics
-import subprocess
 import time
-from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import aiohttp
-import psutil
 import uvloop
 
+from benchmarks.parked import Result, armed, gpu_gib, nvidia_smi, parked_cpu, rearming
 from benchmarks.plot import BUCKET, through_a_kill
+from benchmarks.server import Server
 from shadow_core.cli import status
 from shadow_core.cli.load import Stream
 from shadow_core.folder import Folder, read_json, write_json
-from shadow_core.processes import Child
-
-Result = dict[str, Any]
-MIDWAY_DEADLINE = 60.0
-
-
-def nvidia_smi(query: str) -> list[list[str]]:
-    with suppress(FileNotFoundError):
-        output = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader,nounits"])
-        return [line.split(", ") for line in output.decode().splitlines()]
-    return []
-
-
-def gpu_gib() -> float | None:
-    rows = nvidia_smi("--query-gpu=memory.used")
-    return int(rows[0][0]) / 1024 if rows else None
-
-
-class Server:
-    def __init__(self, args: argparse.Namespace, session: aiohttp.ClientSession) -> None:
-        self.args, self.session = args, session
-        self.url = f"http://127.0.0.1:{args.port}"
-        self.random = random.Random(0)
-        self.model = ""
-        self.child: Child
-
-    def start(self, *flags: str) -> None:
-        address = ["--host", "127.0.0.1", "--port", str(self.args.port)]
-        self.child = Child([*self.args.command, *address, *flags], {})
-
-    async def stop(self) -> None:
-        family = psutil.Process(self.child.pid).children(recursive=True)
-        self.child.reap()
-        await asyncio.to_thread(psutil.wait_procs, family, 2)
-
-    async def pause(self) -> None:
-        if psutil.Process(self.child.pid).status() == psutil.STATUS_ZOMBIE:
-            raise SystemExit("the server has exited")
-        await asyncio.sleep(0.1)
-
-    async def up(self) -> None:
-        while True:
-            with suppress(aiohttp.ClientError):
-                async with self.session.get(f"{self.url}/v1/models") as response:
-                    if response.ok:
-                        self.model = (await response.json())["data"][0]["id"]
-                        return
-            await self.pause()
-
-    def prompt(self, length: int, source: random.Random | None = None) -> str | list[int]:
-        tokens = (source or self.random).choices(range(100, 30_000), k=length)
-        return " ".join(map(self.args.words.format, tokens)) if self.args.words else tokens
-
-    async def ask(self, prompt: Any, tokens: int, stream: Stream | None = None) -> Stream:
-        usage = {"include_usage": True, "continuous_usage_stats": stream is not None}
-        fields = {"prompt": prompt, "max_tokens": tokens, "stream_options": usage}
-        return await (stream or Stream()).run(self.session, self.url, model=self.model, **fields)
-
-    async def greedy(self) -> list[str]:
-        """One request at a time, so that every run has the same batches."""
-        prompts = [self.prompt(20 + 60 * n, random.Random(n)) for n in range(8)]
-        return ["".join((await self.ask(prompt, 32)).texts) for prompt in prompts]
-
-    async def throughput(self) -> list[float]:
-        """Generated tokens a second over whole batches of new prompts, after one to warm up."""
-        rates = []
-        for tokens in [16] + [self.args.tokens] * self.args.rounds:
-            prompts = [self.prompt(self.args.prompt_tokens) for _ in range(self.args.streams)]
-            began = time.monotonic()
-            streams = await asyncio.gather(*(self.ask(prompt, tokens) for prompt in prompts))
-            made = sum((stream.usage or {})["completion_tokens"] for stream in streams)
-            rates.append(made / (time.monotonic() - began))
-        return rates[1:]
-
-    @asynccontextmanager
-    async def load(self) -> AsyncIterator[list[Stream]]:
-        """Each client sends a new prompt as soon as its last answer ends."""
-        streams: list[Stream] = []
-
-        async def client() -> None:
-            while True:
-                streams.append(stream := Stream())
-                await self.ask(self.prompt(self.args.prompt_tokens), self.args.tokens, stream)
-                await asyncio.sleep(0.25 if stream.error else 0)
-
-        clients = [asyncio.create_task(client()) for _ in range(self.args.streams)]
-        try:
-            yield streams
-        finally:
-            for task in clients:
-                task.cancel()
-
-    async def midway(self, streams: list[Stream]) -> list[Stream]:
-        """Wait until every client is in mid-answer, and the typical one is halfway."""
-        give_up = time.monotonic() + MIDWAY_DEADLINE
-        while True:
-            open_ = [stream for stream in streams if not stream.finished and not stream.error]
-            counts = [stream.counts[-1] if stream.counts else 0 for stream in open_]
-            all_begun = len(counts) == self.args.streams and min(counts) > 0
-            if all_begun and 0.5 <= statistics.median(counts) / self.args.tokens < 0.7:
-                return open_
-            if time.monotonic() > give_up:
-                raise SystemExit(f"the streams never ran together; is KV short? Tokens: {counts}")
-            await asyncio.sleep(0.02)
 
 
 def timeline(streams: list[Stream], killed: float) -> list[float]:
@@ -170,69 +62,10 @@ async def stock(server: Server, result: Result) -> AsyncIterator[str]:
     yield "restart"
 
 
-async def healthy(folder: Folder) -> Result:
-    """The worker's status. It would retry a shadow that cannot start for ever, but we must not."""
-    state = await status.gather(folder)
-    if (supervisor := state["supervisor"]) and supervisor["failed_starts"]:
-        raise SystemExit(f"a shadow failed to start: {supervisor['last_error']}")
-    return state
-
-
-async def armed(server: Server, folder: Folder) -> Result:
-    """The active engine, once a shadow is parked."""
-    while True:
-        roles = {engine["role"]: engine for engine in (await healthy(folder))["engines"]}
-        if roles.keys() >= {"active", "shadow"}:
-            return dict(roles["active"])
-        await server.pause()
-        await asyncio.sleep(0.4)
-
-
-async def parked_cpu(folder: Folder, seconds: float) -> dict[str, float]:
-    """Percent of a core over all of the shadow's processes, by the names of their threads."""
-    (shadow,) = (e for e in (await status.gather(folder))["engines"] if e["role"] == "shadow")
-
-    def used() -> Counter[str]:
-        nanoseconds: Counter[str] = Counter()
-        for thread in (t for pid in shadow["pids"] for t in Path(f"/proc/{pid}/task").iterdir()):
-            with suppress(OSError):
-                name = (thread / "comm").read_text().strip()
-                nanoseconds[name] += int((thread / "schedstat").read_text().split()[0])
-        return nanoseconds
-
-    await asyncio.sleep(2)  # engines spin for a moment after their last request
-    before = used()
-    await asyncio.sleep(seconds)
-    shares = {name: round(spent / seconds / 1e7, 3) for name, spent in (used() - before).items()}
-    return {"all": round(sum(shares.values()), 2), **shares}
-
-
 def cached_share(stream: Stream) -> float:
     usage = stream.usage or {}
     hits: int = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
     return hits / int(usage["prompt_tokens"])
-
-
-async def rearming(server: Server, folder: Folder) -> Result:
-    """The GPU's peak use while a shadow arms, and its gain once that is parked.
-
-    What the active engine gains meanwhile is left out, where the driver tells processes apart.
-    """
-    (active,) = (e for e in (await healthy(folder))["engines"] if e["role"] == "active")
-
-    def by_active() -> float:
-        rows = nvidia_smi("--query-compute-apps=pid,used_memory")
-        pids = set(map(str, active["pids"]))
-        return sum(int(mib) for pid, mib in rows if pid in pids and mib.isdigit()) / 1024
-
-    alone, own, peak = gpu_gib() or 0.0, by_active(), 0.0
-    while True:
-        peak = max(peak, await asyncio.to_thread(gpu_gib) or 0.0)
-        if (await healthy(folder))["armed"]:
-            gain, its_own = (gpu_gib() or 0) - alone, by_active() - own
-            return {"peak_gpu_gib": peak, "parked_gib": gain - its_own, "active_gain_gib": its_own}
-        await server.pause()
-        await asyncio.sleep(0.3)
 
 
 async def kill(server: Server, folder: Folder, streams: list[Stream], rearm: bool) -> Result:

@@ -1,0 +1,86 @@
+"""What a shadow costs while it arms and while it is parked."""
+
+import asyncio
+import subprocess
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from benchmarks.server import Server
+from shadow_core.cli import status
+from shadow_core.folder import Folder
+
+Result = dict[str, Any]
+
+
+def nvidia_smi(query: str) -> list[list[str]]:
+    with suppress(FileNotFoundError):
+        output = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader,nounits"])
+        return [line.split(", ") for line in output.decode().splitlines()]
+    return []
+
+
+def gpu_gib() -> float | None:
+    rows = nvidia_smi("--query-gpu=memory.used")
+    return int(rows[0][0]) / 1024 if rows else None
+
+
+def by_process() -> dict[str, float]:
+    """GiB, by ids that in a container may not be ours."""
+    rows = nvidia_smi("--query-compute-apps=pid,used_memory")
+    return {pid: int(mib) / 1024 for pid, mib in rows if mib.isdigit()}
+
+
+async def healthy(folder: Folder) -> Result:
+    """The worker's status. It would retry a shadow that cannot start for ever, but we must not."""
+    state = await status.gather(folder)
+    if (supervisor := state["supervisor"]) and supervisor["failed_starts"]:
+        raise SystemExit(f"a shadow failed to start: {supervisor['last_error']}")
+    return state
+
+
+async def armed(server: Server, folder: Folder) -> Result:
+    """The active engine, once a shadow is parked."""
+    while True:
+        roles = {engine["role"]: engine for engine in (await healthy(folder))["engines"]}
+        if roles.keys() >= {"active", "shadow"}:
+            return dict(roles["active"])
+        await server.pause()
+        await asyncio.sleep(0.4)
+
+
+async def parked_cpu(folder: Folder, seconds: float) -> dict[str, float]:
+    """Percent of a core over all of the shadow's processes, by the names of their threads."""
+    (shadow,) = (e for e in (await status.gather(folder))["engines"] if e["role"] == "shadow")
+
+    def used() -> Counter[str]:
+        nanoseconds: Counter[str] = Counter()
+        for thread in (t for pid in shadow["pids"] for t in Path(f"/proc/{pid}/task").iterdir()):
+            with suppress(OSError):
+                name = (thread / "comm").read_text().strip()
+                nanoseconds[name] += int((thread / "schedstat").read_text().split()[0])
+        return nanoseconds
+
+    await asyncio.sleep(2)  # engines spin for a moment after their last request
+    before = used()
+    await asyncio.sleep(seconds)
+    shares = {name: round(spent / seconds / 1e7, 3) for name, spent in (used() - before).items()}
+    return {"all": round(sum(shares.values()), 2), **shares}
+
+
+async def rearming(server: Server, folder: Folder) -> Result:
+    """The GPU's peak use while a shadow arms, and its gain once that is parked.
+
+    What the active engine gains meanwhile is left out, where the driver tells processes apart.
+    """
+    alone, active, peak = gpu_gib() or 0.0, by_process(), 0.0
+    while True:
+        peak = max(peak, await asyncio.to_thread(gpu_gib) or 0.0)
+        if (await healthy(folder))["armed"]:
+            gain, now = (gpu_gib() or 0) - alone, by_process()
+            apart = now.keys() > active.keys()
+            its_own = sum(now[pid] - gib for pid, gib in active.items()) if apart else 0.0
+            return {"peak_gpu_gib": peak, "parked_gib": gain - its_own, "active_gain_gib": its_own}
+        await server.pause()
+        await asyncio.sleep(0.3)

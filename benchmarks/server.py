@@ -1,0 +1,106 @@
+"""An engine's command under benchmark, and the load that its clients put on it."""
+
+import argparse
+import asyncio
+import random
+import statistics
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import aiohttp
+import psutil
+
+from shadow_core.cli.load import Stream
+from shadow_core.processes import Child
+
+MIDWAY_DEADLINE = 60.0
+
+
+class Server:
+    def __init__(self, args: argparse.Namespace, session: aiohttp.ClientSession) -> None:
+        self.args, self.session = args, session
+        self.url = f"http://127.0.0.1:{args.port}"
+        self.random = random.Random(0)
+        self.model = ""
+        self.child: Child
+
+    def start(self, *flags: str) -> None:
+        address = ["--host", "127.0.0.1", "--port", str(self.args.port)]
+        self.child = Child([*self.args.command, *address, *flags], {})
+
+    async def stop(self) -> None:
+        family = psutil.Process(self.child.pid).children(recursive=True)
+        self.child.reap()
+        await asyncio.to_thread(psutil.wait_procs, family, 2)
+
+    async def pause(self) -> None:
+        if psutil.Process(self.child.pid).status() == psutil.STATUS_ZOMBIE:
+            raise SystemExit("the server has exited")
+        await asyncio.sleep(0.1)
+
+    async def up(self) -> None:
+        while True:
+            with suppress(aiohttp.ClientError):
+                async with self.session.get(f"{self.url}/v1/models") as response:
+                    if response.ok:
+                        self.model = (await response.json())["data"][0]["id"]
+                        return
+            await self.pause()
+
+    def prompt(self, length: int, source: random.Random | None = None) -> str | list[int]:
+        tokens = (source or self.random).choices(range(100, 30_000), k=length)
+        return " ".join(map(self.args.words.format, tokens)) if self.args.words else tokens
+
+    async def ask(self, prompt: Any, tokens: int, stream: Stream | None = None) -> Stream:
+        usage = {"include_usage": True, "continuous_usage_stats": stream is not None}
+        fields = {"prompt": prompt, "max_tokens": tokens, "stream_options": usage}
+        return await (stream or Stream()).run(self.session, self.url, model=self.model, **fields)
+
+    async def greedy(self) -> list[str]:
+        """One request at a time, so that every run has the same batches."""
+        prompts = [self.prompt(20 + 60 * n, random.Random(n)) for n in range(8)]
+        return ["".join((await self.ask(prompt, 32)).texts) for prompt in prompts]
+
+    async def throughput(self) -> list[float]:
+        """Generated tokens a second over whole batches of new prompts, after one to warm up."""
+        rates = []
+        for tokens in [16] + [self.args.tokens] * self.args.rounds:
+            prompts = [self.prompt(self.args.prompt_tokens) for _ in range(self.args.streams)]
+            began = time.monotonic()
+            streams = await asyncio.gather(*(self.ask(prompt, tokens) for prompt in prompts))
+            made = sum((stream.usage or {})["completion_tokens"] for stream in streams)
+            rates.append(made / (time.monotonic() - began))
+        return rates[1:]
+
+    @asynccontextmanager
+    async def load(self) -> AsyncIterator[list[Stream]]:
+        """Each client sends a new prompt as soon as its last answer ends."""
+        streams: list[Stream] = []
+
+        async def client() -> None:
+            while True:
+                streams.append(stream := Stream())
+                await self.ask(self.prompt(self.args.prompt_tokens), self.args.tokens, stream)
+                await asyncio.sleep(0.25 if stream.error else 0)
+
+        clients = [asyncio.create_task(client()) for _ in range(self.args.streams)]
+        try:
+            yield streams
+        finally:
+            for task in clients:
+                task.cancel()
+
+    async def midway(self, streams: list[Stream]) -> list[Stream]:
+        """Wait until every client is in mid-answer, and the typical one is halfway."""
+        give_up = time.monotonic() + MIDWAY_DEADLINE
+        while True:
+            open_ = [stream for stream in streams if not stream.finished and not stream.error]
+            counts = [stream.counts[-1] if stream.counts else 0 for stream in open_]
+            all_begun = len(counts) == self.args.streams and min(counts) > 0
+            if all_begun and 0.5 <= statistics.median(counts) / self.args.tokens < 0.7:
+                return open_
+            if time.monotonic() > give_up:
+                raise SystemExit(f"the streams never ran together; is KV short? Tokens: {counts}")
+            await asyncio.sleep(0.02)
