@@ -114,7 +114,7 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
     await armed(server, folder)
     result["status"] = await status.gather(folder)
     if args.rounds:
-        result["parked_cpu_idle"] = await parked_cpu(folder, 3)
+        result["parked_cpu_idle"] = await parked_cpu(folder, 10)
         busy = asyncio.create_task(parked_cpu(folder, 10))
         result["throughput"] = await server.throughput()
         result["parked_cpu_loaded"] = await busy

@@ -50,7 +50,8 @@ class Succession:
                 await self._probe.warm_up(length)
             await tree.order("trim")
             # What these allocate stays cached, so a takeover's first steps need no new memory.
-            await self._probe.warm_up(*[30] * 16 if on_gpu else (8, 8))
+            # In those a continued request computes at most one block, of 16 tokens.
+            await self._probe.warm_up(*[16] * 16 if on_gpu else (8, 8))
             _check_hooks(await tree.order("audit"))
             while not all(await tree.order("halt", lineage=self._lineage)):
                 await asyncio.sleep(0.01)
