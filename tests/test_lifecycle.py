@@ -63,6 +63,8 @@ def test_a_port_or_folder_in_use_is_refused(worker, standin, spawn):
         (["--hook", "json:missing"], {}, "json:missing is missing from shadow-engine 0."),
         (["--hook", "no.such:module"], {}, "no.such:module is missing"),
         (["--hook", "os:getloadavg"], {}, "os:getloadavg never fired"),
+        (["--resume-fails-with", "status"], {}, "cannot continue a stream: 500"),
+        (["--resume-fails-with", "event"], {}, "cannot continue a stream: 200"),
         ([], {"PYTORCH_ALLOC_CONF": "a:1, expandable_segments: true"}, "expandable_segments"),
         (["--ssl-certfile", "/no/such.pem"], {}, "/no/such.pem"),
         (["--shadow-kv", "kept"], {}, "--shadow-kv"),

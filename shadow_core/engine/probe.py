@@ -1,4 +1,4 @@
-"""Requests that an engine answers before it parks: to check its weights, and to warm it up."""
+"""Requests that an engine answers before it parks: to check it, and to warm it up."""
 
 import asyncio
 import json
@@ -20,6 +20,7 @@ PROMPTS = (
 # Two sound engines differ by rounding, most with FP8 experts. Wrong weights differ by far more.
 LOGPROB_TOLERANCE = 0.3
 MIN_COSINE = 0.99
+_ERROR_EVENT = b'data: {"error"'
 
 Answer = dict[str, Any]
 
@@ -113,8 +114,13 @@ class Probe:
         else:
             route, fields = "/v1/completions", fields | {"prompt": words}
         _, body = await self._post(route, fields, b"")
-        if notes := marks.split(body)[1]:
-            await self._post(route, fields, notes[0])
+        notes = marks.split(body)[1]
+        if not notes or notes[0] in (marks.END, marks.LOST) or _ERROR_EVENT in body:
+            return
+        status, rest = await self._post(route, fields, notes[0])
+        # A chat may fail for no fault of ours: its parsers are given tokens from scratch KV.
+        if not temperature and (status != 200 or _ERROR_EVENT in rest):
+            raise ShadowError(f"this engine cannot continue a stream: {status} {rest[-300:]!r}")
 
     async def _post(self, route: str, fields: Any, notes: bytes | None = None) -> tuple[int, bytes]:
         body = json.dumps({"model": self._model, **fields}).encode()

@@ -170,11 +170,12 @@ def _replay(call: Call, processor: Any, queue: Any, requests: dict[int, Any]) ->
         raise CannotContinue
     for request in requests.values():
         _shorten_context(processor.request_states[request.request_id].detokenizer, request)
+    keeps_stats = processor.request_states[requests[0].request_id].stats is not None
     outputs: deque[Any] = deque()
     for steps in past:
         for step in steps:
             generated[step["index"]] += step["tokens"]
-            stats = IterationStats() if processor.log_stats else None  # counted when first made
+            stats = IterationStats() if keeps_stats else None  # counted when first made
             rebuilt = _rebuild(requests[step["index"]].request_id, step)
             processor.process_outputs([rebuilt], time.monotonic(), stats)
         if call.streamed and (output := queue.get_nowait()) is not None:

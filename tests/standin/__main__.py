@@ -11,6 +11,7 @@ parser.add_argument("--port", type=int, default=0)
 parser.add_argument("--step", type=float, default=0.004, help="seconds for each token")
 parser.add_argument("--quirks", default="/nonexistent")
 parser.add_argument("--hook", action="append", default=[], help="one more function to hook")
+parser.add_argument("--resume-fails-with", choices=["status", "event"])
 parser.add_argument("--cuda", action="store_true")
 for name in ("uds", "api-key", "ssl-certfile", "ssl-keyfile"):
     parser.add_argument(f"--{name}")

@@ -69,6 +69,11 @@ class Server:
         key = self.args["api_key"]
         if key and request.headers.get("Authorization") != f"Bearer {key}":
             return JSONResponse({"error": "Unauthorized"}, 401)
+        if (how := self.args["resume_fails_with"]) and record and record.past(0, merge=True):
+            if how == "status":
+                return JSONResponse({"error": "no replay"}, 500)
+            event = 'data: {"error": "no replay"}\n\n'
+            return StreamingResponse(iter([event]), media_type="text/event-stream")
         head = {"id": f"cmpl-{uuid.uuid4().hex}", "created": time.monotonic_ns() % 2**31}
         head |= {"object": "text_completion", "model": self.args["model"]}
         sources = [self.outputs(record, choice, body) for choice in range(body.get("n", 1))]
