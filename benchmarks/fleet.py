@@ -21,10 +21,10 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.plot import behind_a_router
+from shadow_core.base.folder import write_json
 from shadow_core.cli.load import Stream
-from shadow_core.folder import write_json
-from tests.engines import setups
 from tests.harness import Process, Worker, answers, free_port, wait_for
+from tests.plugins import setups
 from tests.router import Router
 
 USERS, TOKENS = 8, 24

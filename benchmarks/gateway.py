@@ -17,10 +17,9 @@ import time
 import psutil
 import uvloop
 
-from shadow_core import processes
-from shadow_core.folder import Folder
-from shadow_core.gateway import listener
-from shadow_core.settings import Listen, Options, Spec
+from shadow_core.base import listener, processes
+from shadow_core.base.folder import Folder
+from shadow_core.base.settings import Listen, Options, Spec
 from tests.standin.source import Source
 
 BODY = json.dumps({"model": "a-model", "prompt": "word " * 200}).encode()

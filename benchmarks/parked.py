@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.server import Server
+from shadow_core.base.folder import Folder
 from shadow_core.cli import status
-from shadow_core.folder import Folder
 
 Result = dict[str, Any]
 

@@ -12,8 +12,8 @@ from typing import Any
 import aiohttp
 import psutil
 
+from shadow_core.base.processes import Child
 from shadow_core.cli.load import Stream
-from shadow_core.processes import Child
 
 MIDWAY_DEADLINE = 60.0
 

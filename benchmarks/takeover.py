@@ -23,9 +23,9 @@ import uvloop
 from benchmarks.parked import Result, armed, gpu_gib, nvidia_smi, parked_cpu, rearming
 from benchmarks.plot import BUCKET, through_a_kill
 from benchmarks.server import Server
+from shadow_core.base.folder import Folder, read_json, write_json
 from shadow_core.cli import status
 from shadow_core.cli.load import Stream
-from shadow_core.folder import Folder, read_json, write_json
 
 
 def timeline(streams: list[Stream], killed: float) -> list[float]:

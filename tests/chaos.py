@@ -16,8 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.engines import setups
 from tests.harness import STANDIN, Load, Worker, is_alive, wait_for
+from tests.plugins import setups
 
 TOKENS = 30
 

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-from shadow_core.memory.cuda import visible_gpus
+from shadow_core.pages.cuda import visible_gpus
 from tests.harness import STANDIN, Process, Worker
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)

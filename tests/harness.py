@@ -17,9 +17,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from shadow_core.base.errors import ShadowError
+from shadow_core.base.folder import Folder
 from shadow_core.cli import status
-from shadow_core.errors import ShadowError
-from shadow_core.folder import Folder
 
 ROOT = Path(__file__).parent.parent
 STANDIN = [sys.executable, "-m", "tests.standin"]

@@ -12,10 +12,10 @@ import sys
 from collections.abc import Awaitable, Callable
 
 import shadow_plugins
-from shadow_core import launch
-from shadow_core.errors import ShadowError
-from shadow_core.memory.backend import HOST, PAGE, open_backend
-from shadow_core.processes import Child, module_command
+from shadow_core.base.errors import ShadowError
+from shadow_core.base.processes import Child, module_command
+from shadow_core.in_engine import launch
+from shadow_core.pages.backend import HOST, PAGE, open_backend
 
 
 async def _kernel() -> str:
@@ -61,7 +61,7 @@ def _is_installed(plugin: str) -> bool:
 
 
 async def run(_: argparse.Namespace) -> int:
-    from shadow_core.memory.cuda import visible_gpus
+    from shadow_core.pages.cuda import visible_gpus
 
     checks: list[tuple[str, Callable[[], Awaitable[str]]]]
     checks = [("kernel", _kernel), ("allocator", _allocator)]
@@ -83,7 +83,7 @@ async def run(_: argparse.Namespace) -> int:
 
 def _check_hooks(plugin: str) -> None:
     try:
-        for module in ("command", "table"):
+        for module in ("command", "patches"):
             hooks = importlib.import_module(f"shadow_plugins.{plugin}.{module}").HOOKS
             hooks.check()
     except ShadowError as error:

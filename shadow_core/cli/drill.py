@@ -7,13 +7,13 @@ import time
 
 import aiohttp
 
-from shadow_core import wire
+from shadow_core.base.errors import ShadowError
+from shadow_core.base.folder import Folder, read_json
+from shadow_core.base.settings import Listen
 from shadow_core.cli.load import Stream
 from shadow_core.cli.status import armed_pair, failover_from
-from shadow_core.errors import ShadowError
-from shadow_core.folder import Folder, read_json
-from shadow_core.settings import Listen
-from shadow_core.wire import Message
+from shadow_core.protocol import transport
+from shadow_core.protocol.transport import Message
 
 TOKENS = 64
 TOKENS_BEFORE_KILL = 4
@@ -35,7 +35,7 @@ async def _drill(folder: Folder, count: int) -> Message:
     keeper = folder.keeper_socket(victim)
     if (record := read_json(folder.gateway_record)) is None:
         raise ShadowError("a drill measures through the gateway, and this worker has none")
-    session, url = _connect(Listen(**record), (await wire.ask(keeper, "access"))["api_key"])
+    session, url = _connect(Listen(**record), (await transport.ask(keeper, "access"))["api_key"])
     async with session:
         async with session.get(f"{url}/v1/models", raise_for_status=True) as response:
             model = (await response.json())["data"][0]["id"]
@@ -50,7 +50,7 @@ async def _drill(folder: Folder, count: int) -> Message:
             if running.done():
                 raise ShadowError(f"nothing was killed, since streams fail: {streams[0].error}")
             await asyncio.sleep(0.002)
-        killed = (await wire.ask(keeper, "kill"))["monotonic"]
+        killed = (await transport.ask(keeper, "kill"))["monotonic"]
         fresh = await Stream().run(session, url, model=model, prompt="Hello", max_tokens=1)
         await running
     failover = await failover_from(folder, victim)

@@ -6,15 +6,14 @@ import importlib.metadata
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
-from shadow_core import processes, settings, sidecar
-from shadow_core.cli import doctor, drill, status
-from shadow_core.errors import ShadowError
-from shadow_core.folder import Folder
-from shadow_core.gateway import listener
-from shadow_core.memory import service
-from shadow_core.memory.backend import HOST
-from shadow_core.routers import dynamo
-from shadow_core.settings import HANG_TIMEOUT, HOLD_TIMEOUT, Listen, Options, Spec
+from shadow_core.base import listener, processes, settings
+from shadow_core.base.errors import ShadowError
+from shadow_core.base.folder import Folder
+from shadow_core.base.settings import HANG_TIMEOUT, HOLD_TIMEOUT, Listen, Options, Spec
+from shadow_core.cli import doctor, drill, dynamo, status
+from shadow_core.gms import main as service
+from shadow_core.monitoring import sidecar
+from shadow_core.pages.backend import HOST
 
 
 def _count(text: str) -> int:
@@ -85,7 +84,7 @@ async def _until_stopped(parts: list[sidecar.Sidecar], sock: Any = None) -> int:
 
 
 async def _gms(args: argparse.Namespace) -> int:
-    from shadow_core.memory.cuda import visible_gpus
+    from shadow_core.pages.cuda import visible_gpus
 
     folder = Folder.create(args.dir)
     devices = list(dict.fromkeys(map(str.strip, args.device or visible_gpus() or [HOST])))

@@ -6,13 +6,13 @@ import json
 import time
 from contextlib import suppress
 
-from shadow_core import wire
-from shadow_core.engine import history, roster
-from shadow_core.engine.keeper import container
-from shadow_core.errors import ShadowError
-from shadow_core.folder import Folder, read_json
-from shadow_core.settings import DRAIN_TIMEOUT
-from shadow_core.wire import Message
+from shadow_core.base.errors import ShadowError
+from shadow_core.base.folder import Folder, read_json
+from shadow_core.base.settings import DRAIN_TIMEOUT
+from shadow_core.keeper.main import container
+from shadow_core.monitoring import roster
+from shadow_core.protocol import history, transport
+from shadow_core.protocol.transport import Message
 
 _ENGINE_KEYS = ("id", "role", "phase", "pid", "pids", "device_pids", "kv", "memory")
 _FAILOVER_KEYS = ("time", "from", "to", "cause", "reason", "cache", "cached_tokens", "phases_ms")
@@ -20,7 +20,7 @@ _FAILOVER_KEYS = ("time", "from", "to", "cause", "reason", "cache", "cached_toke
 
 async def _ask(folder: Folder, name: str) -> Message | None:
     with suppress(OSError):
-        return await wire.ask(folder.socket(name), "status")
+        return await transport.ask(folder.socket(name), "status")
     return None
 
 
@@ -121,7 +121,7 @@ async def switchover(args: argparse.Namespace) -> int:
     folder = Folder.find(args.dir)
     active = (await armed_pair(folder))["id"]
     with suppress(ConnectionError):  # it may be gone before it can say so
-        await wire.ask(folder.keeper_socket(active), "switchover", DRAIN_TIMEOUT + 10)
+        await transport.ask(folder.keeper_socket(active), "switchover", DRAIN_TIMEOUT + 10)
     failover = await failover_from(folder, active)
     print(
         f"{failover['to']} took over from {active} in {sum(failover['phases_ms'].values()):.1f} ms"

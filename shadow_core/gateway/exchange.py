@@ -11,11 +11,11 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
-from shadow_core.engine.client import BASE
-from shadow_core.errors import error_body
+from shadow_core.base.errors import error_body
 from shadow_core.gateway.metrics import Metrics
 from shadow_core.gateway.upstream import EngineLost, Switch, Unavailable, Upstream
-from shadow_core.streams import marks
+from shadow_core.protocol import stream_notes
+from shadow_core.protocol.engine_http import BASE
 
 MAX_BODY = 512 << 20
 MAX_NOTES = 64 << 20
@@ -34,7 +34,7 @@ def end_to_end(headers: Iterable[tuple[str, str]]) -> CIMultiDict[str]:
     return CIMultiDict(
         (name, value)
         for name, value in headers
-        if (lower := name.lower()) not in _HOP_BY_HOP and not lower.startswith(marks.PREFIX)
+        if (lower := name.lower()) not in _HOP_BY_HOP and not lower.startswith(stream_notes.PREFIX)
     )
 
 
@@ -42,7 +42,7 @@ def engine_request(request: web.BaseRequest) -> tuple[URL, CIMultiDict[str]]:
     headers = end_to_end(request.headers.items())
     peer = request.get_extra_info("peername")
     if isinstance(peer, tuple):
-        headers[marks.CLIENT_HEADER] = f"{request.scheme} {peer[0]} {peer[1]}"
+        headers[stream_notes.CLIENT_HEADER] = f"{request.scheme} {peer[0]} {peer[1]}"
     return URL(BASE + request.rel_url.raw_path_qs, encoded=True), headers
 
 
@@ -159,7 +159,7 @@ class Exchange:
         if self._notes is None:
             self._notes = bytearray()  # nothing was delivered, so it starts again
         notes = bytes(self._notes[1:])
-        headers[marks.NOTES_HEADER] = str(len(notes))
+        headers[stream_notes.NOTES_HEADER] = str(len(notes))
         async with upstream.session.request(
             self._request.method,
             url,
@@ -171,16 +171,16 @@ class Exchange:
             if self._paced:
                 self._paced = False
                 self._switch.next()
-            form = reply.headers.get(marks.FORM_HEADER)
+            form = reply.headers.get(stream_notes.FORM_HEADER)
             is_events = reply.content_type == "text/event-stream"
             if self._response is not None and not (is_events and reply.ok):
                 detail = (await reply.content.read(500)).decode(errors="replace")
                 raise Failure(502, "cut", f"the next engine refused to continue: {detail}")
-            if form == marks.WHOLE:
+            if form == stream_notes.WHOLE:
                 return await self._collect(reply)
             if not is_events and (reply.content_length or 0) <= MAX_BUFFERED_REPLY:
                 return await self._buffer(reply)
-            return await self._stream(reply, is_events, marked=form == marks.STREAM)
+            return await self._stream(reply, is_events, marked=form == stream_notes.STREAM)
 
     async def _buffer(self, reply: aiohttp.ClientResponse) -> web.Response:
         headers = end_to_end(reply.headers.items())
@@ -191,8 +191,8 @@ class Exchange:
     async def _collect(self, reply: aiohttp.ClientResponse) -> web.Response:
         rest = b""
         async for data in reply.content.iter_any():
-            before, found, after = (rest + data).partition(marks.REPLY)
-            _, notes, rest = marks.split(before)
+            before, found, after = (rest + data).partition(stream_notes.REPLY)
+            _, notes, rest = stream_notes.split(before)
             self._keep(notes)
             if found:
                 line, _, body = (after + await reply.content.read()).partition(b"\n")
@@ -214,8 +214,8 @@ class Exchange:
         rest, ended = b"", False
         async for data in reply.content.iter_any():
             if marked:
-                data, notes, rest = marks.split(rest + data)
-                ended = marks.END in notes[-1:]
+                data, notes, rest = stream_notes.split(rest + data)
+                ended = stream_notes.END in notes[-1:]
                 self._keep(notes)
             elif is_events:  # whole events only, so that an error event can follow a cut
                 events, gap, rest = (rest + data).rpartition(b"\n\n")
@@ -242,10 +242,10 @@ class Exchange:
 
     def _keep(self, notes: list[bytes]) -> None:
         for note in notes:
-            if note and note != marks.END and self._notes is not None:
+            if note and note != stream_notes.END and self._notes is not None:
                 self._notes += b"," + note
                 fits = self._charge(len(note) + 1) and len(self._notes) <= MAX_NOTES
-                if note == marks.LOST or not fits:
+                if note == stream_notes.LOST or not fits:
                     self._notes = None
 
     async def _fail(self, failure: Failure) -> web.StreamResponse:

@@ -6,9 +6,9 @@ from prometheus_client import CollectorRegistry, Counter, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from shadow_core.engine import history
-from shadow_core.folder import Folder
+from shadow_core.base.folder import Folder
 from shadow_core.gateway.upstream import Switch
+from shadow_core.protocol import history
 
 CAUSES = ("killed", "error", "hang", "switchover", "stopped")
 

@@ -12,13 +12,14 @@ import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from shadow_core import processes, wire
-from shadow_core.folder import Folder
-from shadow_core.gateway import listener, websocket
+from shadow_core.base import listener, processes
+from shadow_core.base.folder import Folder
+from shadow_core.base.settings import DRAIN_TIMEOUT, Listen, Spec
+from shadow_core.gateway import websocket
 from shadow_core.gateway.exchange import Budget, Exchange, Failure, engine_request
 from shadow_core.gateway.metrics import Metrics
 from shadow_core.gateway.upstream import EngineLost, Switch, Unavailable
-from shadow_core.settings import DRAIN_TIMEOUT, Listen, Spec
+from shadow_core.protocol import transport
 
 METRICS_WAIT = 1.0
 MAX_HEADER = 64 * 1024
@@ -117,7 +118,7 @@ async def serve(sock: socket.socket) -> int:
     processes.on_stop(stops.put_nowait)
     status = {"pid": os.getpid(), "address": spec.listen.url()}
     control = asyncio.create_task(
-        wire.answer_status(wire.listen(folder.socket("gateway")), lambda: status)
+        transport.answer_status(transport.listen(folder.socket("gateway")), lambda: status)
     )
     drain = await stops.get()
     gateway.stop_accepting()

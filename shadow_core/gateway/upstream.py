@@ -7,9 +7,9 @@ import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from shadow_core.engine import client
-from shadow_core.engine.roster import Roster
-from shadow_core.folder import Folder
+from shadow_core.base.folder import Folder
+from shadow_core.monitoring.roster import Roster
+from shadow_core.protocol import engine_http
 
 MAX_HELD = 8192
 # Held requests are let go a few at a time, each when an earlier one has begun its answer or has
@@ -32,7 +32,7 @@ class Upstream:
 
     def __init__(self, folder: Folder, engine: str) -> None:
         self.engine = engine
-        self.session = client.session(folder, engine)
+        self.session = engine_http.session(folder, engine)
         self.lost = asyncio.Event()
         self.planned = False  # it has said that it will hand over
         self._attempts: set[asyncio.Timeout] = set()

@@ -1,6 +1,6 @@
 """SGLang's entry point. Without the flag it only adds our options."""
 
-from shadow_core import plugin
+from shadow_core.in_engine import plugin
 
 DISTRIBUTION = "sglang"
 

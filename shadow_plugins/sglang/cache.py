@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shadow_core import chains
-from shadow_core.chains import Chain, Chains
-from shadow_core.journal import Changes, Journal, Units
+from shadow_core.journal import token_slots
+from shadow_core.journal.rows import Changes, Journal, Units
+from shadow_core.journal.token_slots import Prefix, TokenSlots
 
 PUBLISH_EVERY = 32  # tokens of a running request; a takeover recomputes fewer than this
 CLAIM_AHEAD = 8192
@@ -58,7 +58,7 @@ class _Copy(NamedTuple):
 
 
 class SlotCache:
-    width = chains.WIDTH
+    width = token_slots.WIDTH
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -80,7 +80,7 @@ class SlotCache:
             self._tree.protected_size = lambda: protected() + len(self._quarantine)
 
     def _forget(self) -> None:
-        self._chains = Chains(self.units)
+        self._slots = TokenSlots(self.units)
         self._copies: deque[_Copy] = deque()
         self._ahead = 0  # slots at the front of the free list that are claimed already
 
@@ -98,7 +98,7 @@ class SlotCache:
         return not len(self._quarantine) and bool(self._flush(*args, **kwargs))
 
     def follow(self, changes: Changes) -> None:
-        self._chains.follow(changes)
+        self._slots.follow(changes)
 
     def _insert(self, tokens: Units, key: str | None, slots: Any) -> Any:
         from sglang.srt.mem_cache.base_prefix_cache import InsertParams
@@ -111,18 +111,18 @@ class SlotCache:
     def adopt(self, hot: Units) -> int:
         import torch
 
-        found = self._chains.take()
+        found = self._slots.take()
         hot = hot[hot != 0]
-        parts = [hot, *(chain.slots for chain in found)]
+        parts = [hot, *(prefix.slots for prefix in found)]
         device = self._allocator.device
         self._quarantine, *values = (
             torch.from_numpy(np.concatenate(parts)).to(device).split([*map(len, parts)])
         )
         free = np.ones(self.units, bool)
         free[0] = free[hot] = False
-        for chain, slots in zip(found, values, strict=True):
-            known = self._insert(chain.tokens, f"{chain.key:032x}" if chain.key else None, slots)
-            free[chain.slots[known.prefix_len :]] = False
+        for prefix, slots in zip(found, values, strict=True):
+            known = self._insert(prefix.tokens, f"{prefix.key:032x}" if prefix.key else None, slots)
+            free[prefix.slots[known.prefix_len :]] = False
         self._allocator.free_pages = torch.from_numpy(np.flatnonzero(free)).to(device)
         return int(self._tree.evictable_size())
 
@@ -135,7 +135,7 @@ class SlotCache:
         if self.journal is not None and count > self._ahead:
             ahead = min(CLAIM_AHEAD, self.units // 32)
             slots = self._allocator.free_pages[self._ahead : count + ahead].cpu().numpy()
-            self._chains.claim(self.journal, slots)
+            self._slots.claim(self.journal, slots)
             self._ahead += len(slots)
         if (taken := self._alloc(count)) is not None:
             self._ahead = max(self._ahead - count, 0)
@@ -176,11 +176,11 @@ class SlotCache:
         if row.is_cuda:
             (done := torch.cuda.Event()).record()
         tokens = (request.origin_input_ids + request.output_ids)[start:end]
-        self._copies.append(_Copy(done, slots, tokens, key, start, self._chains.claims))
+        self._copies.append(_Copy(done, slots, tokens, key, start, self._slots.claims))
 
     def publish(self) -> None:
         while self._copies and (self._copies[0].done is None or self._copies[0].done.query()):
             copy = self._copies.popleft()
             assert self.journal is not None
-            chain = Chain(copy.key, np.asarray(copy.tokens), copy.slots.numpy().astype(np.intp))
-            self._chains.publish(self.journal, chain, copy.start, copy.as_of)
+            prefix = Prefix(copy.key, np.asarray(copy.tokens), copy.slots.numpy().astype(np.intp))
+            self._slots.publish(self.journal, prefix, copy.start, copy.as_of)

@@ -4,9 +4,9 @@ import argparse
 import os
 from typing import Any
 
-from shadow_core import settings
-from shadow_core.hooks import Hook, Hooks, Original, after_import
-from shadow_core.settings import MEMBER_VARIABLE, Listen, Options
+from shadow_core.base import settings
+from shadow_core.base.settings import IN_ENGINE_VARIABLE, Listen, Options
+from shadow_core.in_engine.hooks import Hook, Hooks, Original, after_import
 
 CHECKED = ("0.5.17", "1.0.1")
 
@@ -45,14 +45,14 @@ def _add_flags(original: Original, parser: argparse.ArgumentParser) -> Any:
 
 
 def _read_flags(original: Original, cls: Any, args: argparse.Namespace) -> Any:
-    if MEMBER_VARIABLE in os.environ:
+    if IN_ENGINE_VARIABLE in os.environ:
         # The public address and its TLS are the gateway's, and the keeper does the warm-up.
         args.skip_server_warmup, args.enable_ssl_refresh = True, False
         args.ssl_keyfile = args.ssl_certfile = args.ssl_ca_certs = args.ssl_keyfile_password = None
         after_import("sglang.srt.entrypoints.http_server", _skip_freezing)
-        from shadow_core.engine import member
+        from shadow_core.in_engine import keeper_link
 
-        with member.join().explain("SGLang"):
+        with keeper_link.connect().explain("SGLang"):
             return original(cls, args)
     with settings.refusals():
         if options := Options.from_flags(args):
@@ -66,7 +66,7 @@ def _skip_freezing(http_server: Any) -> None:
 
 
 def _become_worker(args: argparse.Namespace, options: Options) -> None:
-    from shadow_core import launch
+    from shadow_core.in_engine import launch
 
     settings.refuse(unsupported(args))
     listen = Listen(

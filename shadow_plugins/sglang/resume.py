@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shadow_core.hooks import Hook, Original
+from shadow_core.in_engine.hooks import Hook, Original
 from shadow_plugins.sglang.cache import give_key
 
 TOKENS = "shadow_engine_tokens"  # in a request's custom_params: what it has generated already
@@ -49,7 +49,7 @@ def restore_penalties(scheduler: Any) -> None:
     """
     import torch
 
-    from shadow_plugins.sglang.table import HOOKS
+    from shadow_plugins.sglang.patches import HOOKS
 
     def prepare(original: Original, orchestrator: Any, *args: Any, **kwargs: Any) -> None:
         original(orchestrator, *args, **kwargs)

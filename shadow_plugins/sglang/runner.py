@@ -3,12 +3,12 @@
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from shadow_core.engine import member
-from shadow_core.errors import ShadowError
-from shadow_core.hooks import Original
+from shadow_core.base.errors import ShadowError
+from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine.hooks import Original
 
 if TYPE_CHECKING:
-    from shadow_core.memory.rank import Rank
+    from shadow_core.in_engine.memory.rank import Rank
 
 _SHAPING = """
     model_path revision json_model_override_args dtype quantization load_format kv_cache_dtype
@@ -24,9 +24,9 @@ _mem_fraction = 1.0
 
 def start(original: Original, *args: Any, **kwargs: Any) -> None:
     global rank, _mem_fraction
-    from shadow_core.memory.rank import Rank, checkpoint_stamp
-    from shadow_core.memory.tensors import device_name
-    from shadow_plugins.sglang.table import HOOKS
+    from shadow_core.in_engine.memory.rank import Rank, checkpoint_stamp
+    from shadow_core.in_engine.memory.tensors import device_name
+    from shadow_plugins.sglang.patches import HOOKS
 
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     if not given.get("is_draft_worker"):
@@ -36,7 +36,7 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
         fingerprint |= {"engine": HOOKS.engine, "commit": str(commit)}
         fingerprint["checkpoint"] = str(checkpoint_stamp(model.model_path))
         device = "cpu" if options.device == "cpu" else f"{options.device}:{given['gpu_id']}"
-        rank = Rank(member.join(), device_name(device), 0, fingerprint)
+        rank = Rank(keeper_link.connect(), device_name(device), 0, fingerprint)
         _mem_fraction = given["mem_fraction_static"]
     original(*args, **kwargs)
 

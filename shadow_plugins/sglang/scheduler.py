@@ -2,22 +2,22 @@
 
 from typing import Any
 
-from shadow_core.engine import member
-from shadow_core.engine.station import CONTROL_ALLOWANCE, Station
-from shadow_core.errors import ShadowError
-from shadow_core.hooks import Original
+from shadow_core.base.errors import ShadowError
+from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine.hooks import Original
+from shadow_core.in_engine.parking import CONTROL_ALLOWANCE, Parking
 from shadow_plugins.sglang import resume, runner
 from shadow_plugins.sglang.cache import SlotCache, unkeepable
 
 _cache: SlotCache
-_station: Station
+_parking: Parking
 
 
 def run_loop(original: Original, scheduler: Any) -> None:
-    global _cache, _station
+    global _cache, _parking
     from sglang.srt.managers.io_struct import FreezeGCReq
 
-    me = member.join()
+    me = keeper_link.connect()
     with me.guard():
         if not runner.rank.kv.size:
             raise ShadowError("SGLang made its KV cache in a way that our hooks do not cover")
@@ -27,26 +27,26 @@ def run_loop(original: Original, scheduler: Any) -> None:
         scheduler.handle_freeze_gc(FreezeGCReq())
         _cache = SlotCache(scheduler)
         # The loop turns at least once a second by itself, so it needs no waking.
-        _station = Station(me, _cache, lambda: None, runner.rank.on_gpu)
+        _parking = Parking(me, _cache, lambda: None, runner.rank.on_gpu)
         original(scheduler)
 
 
 def take_requests(original: Original, scheduler: Any, requests: Any) -> Any:
     if any("Tokenized" not in type(request).__name__ for request in requests):
-        _station.allow(CONTROL_ALLOWANCE)
+        _parking.allow(CONTROL_ALLOWANCE)
     result = original(scheduler, requests)
     _cache.publish()
-    _station.turn()
+    _parking.turn()
     return result
 
 
 def run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    _station.step_issued(batch.extend_num_tokens if batch.forward_mode.is_extend() else 1)
+    _parking.step_issued(batch.extend_num_tokens if batch.forward_mode.is_extend() else 1)
     return original(scheduler, batch, *args, **kwargs)
 
 
 def finish_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     with _cache.results_of(batch.reqs):
         result = original(scheduler, batch, *args, **kwargs)
-    _station.step_finished()
+    _parking.step_finished()
     return result

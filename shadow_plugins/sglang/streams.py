@@ -10,9 +10,9 @@ from contextlib import aclosing
 from contextvars import ContextVar
 from typing import Any
 
-from shadow_core.hooks import Original
-from shadow_core.streams import transcript
-from shadow_core.streams.transcript import CannotContinue, Step, Transcript
+from shadow_core.in_engine.hooks import Original
+from shadow_core.in_engine.streams import transcript
+from shadow_core.in_engine.streams.transcript import CannotContinue, Step, Transcript
 from shadow_plugins.sglang.resume import TOKENS
 
 Output = dict[str, Any]

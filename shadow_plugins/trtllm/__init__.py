@@ -14,7 +14,7 @@ class _Watch:
     def find_spec(self, name: str, *_: object, **__: object) -> None:
         if name == DISTRIBUTION and not self.seen:
             self.seen = True
-            from shadow_core import plugin
+            from shadow_core.in_engine import plugin
 
             plugin.activate(__name__)
 

@@ -6,10 +6,10 @@ import socket
 import sys
 from typing import Any
 
-from shadow_core import settings
-from shadow_core.errors import ShadowError
-from shadow_core.hooks import Hook, Hooks, Original
-from shadow_core.settings import MEMBER_VARIABLE, Listen, Options
+from shadow_core.base import settings
+from shadow_core.base.errors import ShadowError
+from shadow_core.base.settings import IN_ENGINE_VARIABLE, Listen, Options
+from shadow_core.in_engine.hooks import Hook, Hooks, Original
 
 CHECKED = ()
 KEYS = ("shadow_engine", "shadow-engine")
@@ -56,7 +56,7 @@ def _launch(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     llm_args = call.arguments["llm_args"]
     values = [llm_args.pop(key) for key in KEYS if key in llm_args]
-    if MEMBER_VARIABLE in os.environ:
+    if IN_ENGINE_VARIABLE in os.environ:
         return _serve_privately(original, call)
     with settings.refusals():
         if len(values) > 1:
@@ -67,24 +67,24 @@ def _launch(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _become_worker(options: Options, arguments: dict[str, Any]) -> None:
-    from shadow_core import launch
-    from shadow_plugins.trtllm import table
+    from shadow_core.in_engine import launch
+    from shadow_plugins.trtllm import patches
 
     print(f"shadow-engine: warning: {WARNING}", file=sys.stderr)
     settings.refuse(unsupported(arguments["llm_args"], arguments))
-    table.HOOKS.check()
+    patches.HOOKS.check()
     listen = Listen(arguments["host"], arguments["port"])
     launch.become_worker(HOOKS, options, listen, api_key=None, parks_early=True)
 
 
 def _serve_privately(original: Original, call: inspect.BoundArguments) -> Any:
-    from shadow_core.engine import member
+    from shadow_core.in_engine import keeper_link
 
     os.environ["TRTLLM_RESPONSES_API_DISABLE_STORE"] = "1"  # a takeover would lose the store
     # It insists on binding a port, but never gets to listen on it.
     with socket.create_server(("127.0.0.1", 0)) as spare:
         call.arguments["host"], call.arguments["port"] = spare.getsockname()
-    with member.join().explain("TensorRT-LLM"):
+    with keeper_link.connect().explain("TensorRT-LLM"):
         return original(*call.args, **call.kwargs)
 
 

@@ -3,12 +3,12 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from shadow_core.engine import member
-from shadow_core.errors import ShadowError
-from shadow_core.hooks import Original
+from shadow_core.base.errors import ShadowError
+from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine.hooks import Original
 
 if TYPE_CHECKING:
-    from shadow_core.memory.rank import Rank
+    from shadow_core.in_engine.memory.rank import Rank
 
 _rank: "Rank | None" = None
 _budget: int | None = None
@@ -17,16 +17,16 @@ _budget: int | None = None
 def _join(loader: Any, checkpoint: str) -> "Rank":
     import torch
 
-    from shadow_core.memory.rank import Rank, checkpoint_stamp
-    from shadow_core.memory.tensors import device_name
-    from shadow_plugins.trtllm.table import HOOKS
+    from shadow_core.in_engine.memory.rank import Rank, checkpoint_stamp
+    from shadow_core.in_engine.memory.tensors import device_name
+    from shadow_plugins.trtllm.patches import HOOKS
 
     fingerprint = {"engine": HOOKS.engine, "model": checkpoint}
     fingerprint["checkpoint"] = str(checkpoint_stamp(checkpoint))
     for name in ("dtype", "revision", "quant_config"):
         fingerprint[name] = str(getattr(loader.llm_args, name, None))
     device = device_name("cuda" if torch.cuda.is_available() else "cpu")
-    return Rank(member.join(), device, 0, fingerprint)
+    return Rank(keeper_link.connect(), device, 0, fingerprint)
 
 
 def load_model(original: Original, loader: Any, checkpoint_dir: Any, *args: Any, **kw: Any) -> Any:

@@ -1,6 +1,6 @@
 """vLLM's entry point. Without the flag it only adds our options."""
 
-from shadow_core import plugin
+from shadow_core.in_engine import plugin
 
 DISTRIBUTION = "vllm"
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shadow_core.journal import Changes, Journal, Units
+from shadow_core.journal.rows import Changes, Journal, Units
 
 _PAYLOAD = struct.Struct("<I44p")  # tokens in the prefix that the block ends, and its hash
 

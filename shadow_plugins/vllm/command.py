@@ -4,9 +4,9 @@ import argparse
 import os
 from typing import Any
 
-from shadow_core import settings
-from shadow_core.hooks import Hook, Hooks, Original
-from shadow_core.settings import MEMBER_VARIABLE, Listen, Options
+from shadow_core.base import settings
+from shadow_core.base.settings import IN_ENGINE_VARIABLE, Listen, Options
+from shadow_core.in_engine.hooks import Hook, Hooks, Original
 
 CHECKED = ("0.26.0", "0.32.0", "0.35.0")
 
@@ -47,7 +47,7 @@ def _add_flags(original: Original, parser: argparse.ArgumentParser, *args: Any) 
 
 def _validate(original: Original, command: Any, args: argparse.Namespace) -> None:
     original(command, args)
-    if MEMBER_VARIABLE in os.environ:
+    if IN_ENGINE_VARIABLE in os.environ:
         if hasattr(args, "enable_extensible_kv_cache"):
             args.enable_extensible_kv_cache = False  # on by default; it maps KV pages itself
         return
@@ -57,7 +57,7 @@ def _validate(original: Original, command: Any, args: argparse.Namespace) -> Non
 
 
 def _become_worker(args: argparse.Namespace, options: Options) -> None:
-    from shadow_core import launch
+    from shadow_core.in_engine import launch
 
     settings.refuse(unsupported(args))
     listen = Listen(

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from shadow_core.errors import ShadowError
-from shadow_core.hooks import Original
+from shadow_core.base.errors import ShadowError
+from shadow_core.in_engine.hooks import Original
 
 TOKENS = "shadow_engine_tokens"  # in a request's extra_args: what it has generated already
 

@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
-from shadow_core.engine import member
-from shadow_core.engine.station import CONTROL_ALLOWANCE, Station
-from shadow_core.hooks import Original
+from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine.hooks import Original
+from shadow_core.in_engine.parking import CONTROL_ALLOWANCE, Parking
 from shadow_plugins.vllm.cache import BlockCache
 
 IN_STEP_FOR = 0.3  # seconds after a takeover
@@ -30,28 +30,28 @@ class Overlap:
 
 _cache: BlockCache | None = None
 _overlap: Overlap
-_station: Station
+_parking: Parking
 
 
 def run_loop(original: Original, core: Any) -> None:
-    global _cache, _overlap, _station
+    global _cache, _overlap, _parking
     from vllm.v1.engine import EngineCoreRequestType
 
-    me = member.join()
+    me = keeper_link.connect()
     with me.guard():
         _cache, _overlap = BlockCache(core), Overlap(core)
         wakeup = (EngineCoreRequestType.WAKEUP, None)
         on_gpu = core.vllm_config.device_config.device_type == "cuda"
-        _station = Station(me, _cache, lambda: core.input_queue.put_nowait(wakeup), on_gpu)
+        _parking = Parking(me, _cache, lambda: core.input_queue.put_nowait(wakeup), on_gpu)
         original(core)
 
 
 def handle_request(original: Original, core: Any, kind: Any, request: Any) -> None:
     if kind.name == "UTILITY":
-        _station.allow(CONTROL_ALLOWANCE)
+        _parking.allow(CONTROL_ALLOWANCE)
     original(core, kind, request)
     # With requests running, only a finished step is progress.
-    if _station.turn(progressed=kind.name == "UTILITY" or not core.scheduler.running):
+    if _parking.turn(progressed=kind.name == "UTILITY" or not core.scheduler.running):
         _overlap.suspend()
 
 
@@ -61,7 +61,7 @@ def schedule(original: Original, *args: Any, **kwargs: Any) -> Any:
         tokens = output.total_num_scheduled_tokens
         _cache.step(issued=tokens > 0, finished=False)
         if tokens:
-            _station.step_issued(tokens)
+            _parking.step_issued(tokens)
     return output
 
 
@@ -71,7 +71,7 @@ def finish_step(original: Original, scheduler: Any, output: Any, *args: Any, **k
         tokens = output.total_num_scheduled_tokens
         _cache.step(issued=False, finished=tokens > 0)
         if tokens:
-            _station.step_finished()
+            _parking.step_finished()
             _overlap.step_finished()
     return result
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from shadow_core.engine import member
-from shadow_core.hooks import Original
-from shadow_core.streams import frontend
-from shadow_core.streams.changes import Change
+from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine.hooks import Original
+from shadow_core.in_engine.streams import frontend
+from shadow_core.in_engine.streams.changes import Change
 
 _REFUSED = """
     /sleep /wake_up /pause /resume /collective_rpc /scale_elastic_ep /release_kv_cache_memory
@@ -25,7 +25,7 @@ ROUTES = frontend.Routes(
 
 
 async def run_server(original: Original, args: Any, **options: Any) -> None:
-    me = member.join()
+    me = keeper_link.connect()
     # The public address and its TLS are the gateway's.
     args.uds = me.folder.http_socket(me.engine)
     args.ssl_keyfile = args.ssl_certfile = args.ssl_ca_certs = None
@@ -36,4 +36,4 @@ async def run_server(original: Original, args: Any, **options: Any) -> None:
 
 def propagate_error(_original: Original, _processor: Any, error: Exception) -> None:
     """vLLM would send each client an error. A death lets the shadow continue them."""
-    member.join().fail(error)
+    keeper_link.connect().fail(error)

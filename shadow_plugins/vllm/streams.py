@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from shadow_core.hooks import Original
-from shadow_core.streams import transcript
-from shadow_core.streams.transcript import CannotContinue, Step, Transcript
+from shadow_core.in_engine.hooks import Original
+from shadow_core.in_engine.streams import transcript
+from shadow_core.in_engine.streams.transcript import CannotContinue, Step, Transcript
 from shadow_plugins.vllm.resume import TOKENS
 
 CONTEXT = 32  # tokens before a token that can affect its text

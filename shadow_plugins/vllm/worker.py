@@ -4,12 +4,12 @@ import copy
 import functools
 from typing import TYPE_CHECKING, Any
 
-from shadow_core.engine import member
-from shadow_core.errors import ShadowError
-from shadow_core.hooks import Hook, Original
+from shadow_core.base.errors import ShadowError
+from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine.hooks import Hook, Original
 
 if TYPE_CHECKING:
-    from shadow_core.memory.rank import Rank
+    from shadow_core.in_engine.memory.rank import Rank
 
 # The kinds of cache whose full blocks never change, and are all that a prefix hit needs.
 _KEEPABLE = {"FullAttention", "MLAAttention", "SlidingWindow"}
@@ -18,8 +18,8 @@ _rank: "Rank"
 
 
 def _fingerprint(config: Any) -> dict[str, Any]:
-    from shadow_core.memory.rank import checkpoint_stamp
-    from shadow_plugins.vllm.table import HOOKS
+    from shadow_core.in_engine.memory.rank import checkpoint_stamp
+    from shadow_plugins.vllm.patches import HOOKS
 
     model, cache, draft = config.model_config, config.cache_config, config.speculative_config
     return {
@@ -46,12 +46,12 @@ def init_device(original: Original, wrapper: Any) -> None:
     import torch
     from vllm.platforms import current_platform
 
-    from shadow_core.memory.rank import Rank
-    from shadow_core.memory.tensors import device_name
+    from shadow_core.in_engine.memory.rank import Rank
+    from shadow_core.in_engine.memory.tensors import device_name
     from shadow_plugins.vllm import resume
-    from shadow_plugins.vllm.table import HOOKS
+    from shadow_plugins.vllm.patches import HOOKS
 
-    worker, me = wrapper.worker, member.join()
+    worker, me = wrapper.worker, keeper_link.connect()
     with me.guard():
         device = torch.device(current_platform.device_type)
         if device.type == "cuda":
@@ -84,7 +84,7 @@ def request_memory(original: Original, snapshot: Any, *args: Any, **kwargs: Any)
 
 
 def load_model(original: Original, *args: Any, **kwargs: Any) -> Any:
-    with member.join().guard():
+    with keeper_link.connect().guard():
         return _rank.load(lambda: original(*args, **kwargs))
 
 
@@ -126,6 +126,6 @@ def allocate_kv(original: Original, worker: Any, kv_cache_config: Any) -> None:
     sizes = {tensor.size for tensor in kv_cache_config.kv_cache_tensors}
     if not sizes:  # an encoder
         return original(worker, kv_cache_config)  # type: ignore[no-any-return]
-    with member.join().guard(), _rank.kv_allocation(sizes.__contains__):
+    with keeper_link.connect().guard(), _rank.kv_allocation(sizes.__contains__):
         _rank.defer_kv(_unkeepable(kv_cache_config))
         original(worker, kv_cache_config)

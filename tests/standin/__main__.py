@@ -1,8 +1,9 @@
 import argparse
 import os
 
-from shadow_core import launch, settings
-from shadow_core.hooks import Hooks
+from shadow_core.base import settings
+from shadow_core.in_engine import launch
+from shadow_core.in_engine.hooks import Hooks
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--model", default="standin")
@@ -18,7 +19,7 @@ for name in ("uds", "api-key", "ssl-certfile", "ssl-keyfile"):
 settings.add_flags(parser)
 args = parser.parse_args()
 
-if settings.MEMBER_VARIABLE in os.environ:
+if settings.IN_ENGINE_VARIABLE in os.environ:
     from tests.standin import server
 
     server.main(vars(args))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from shadow_core.memory.rank import Rank
-from shadow_core.memory.tensors import device_name
+from shadow_core.in_engine.memory.rank import Rank
+from shadow_core.in_engine.memory.tensors import device_name
 from tests.standin import model
 from tests.standin.scheduler import BLOCKS
 

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
-from shadow_core.engine import member
-from shadow_core.engine.station import Station
-from shadow_core.hooks import Hooks
-from shadow_core.memory.arena import Arena
-from shadow_core.memory.backend import HOST, PAGE, open_backend
-from shadow_core.memory.lease import Lease
-from shadow_core.memory.rank import Rank
+from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine.hooks import Hooks
+from shadow_core.in_engine.memory.arena import Arena
+from shadow_core.in_engine.memory.lease import Lease
+from shadow_core.in_engine.memory.rank import Rank
+from shadow_core.in_engine.parking import Parking
+from shadow_core.pages.backend import HOST, PAGE, open_backend
 from tests.standin import model
 
 BLOCKS = 4096
@@ -128,7 +128,7 @@ def generate(cache, key, request):
         yield tokens[-1], cached
 
 
-def misbehave(station, text):
+def misbehave(parking, text):
     if text == "!crash":
         os.kill(os.getpid(), signal.SIGKILL)
     elif text == "!hang":
@@ -138,17 +138,17 @@ def misbehave(station, text):
     elif text == "!oom":
         raise RuntimeError("CUDA out of memory")
     elif text == "!prefill":
-        station.step_issued(100)
+        parking.step_issued(100)
         time.sleep(4)
-        station.step_finished()
+        parking.step_finished()
     elif text == "!compile":
         spin = "import time\nend = time.time() + 5\nwhile time.time() < end: pass"
         subprocess.run([sys.executable, "-c", spin], check=True)
 
 
 def main(args, link):
-    member.install(Hooks("shadow-engine", [], []))
-    me = member.join()
+    keeper_link.install(Hooks("shadow-engine", [], []))
+    me = keeper_link.connect()
     with me.guard():
         if args["cuda"]:
             from tests.standin.cuda import CudaDevice
@@ -161,9 +161,9 @@ def main(args, link):
         if quirk == "fail":
             raise RuntimeError("told to fail")
         cache, inbox, running = Cache(device), queue.SimpleQueue(), {}
-        station = Station(me, cache, lambda: inbox.put({}), on_gpu=False)
+        parking = Parking(me, cache, lambda: inbox.put({}), on_gpu=False)
         if quirk.startswith("!"):  # on waking
-            device.promoted = lambda _: misbehave(station, quirk)
+            device.promoted = lambda _: misbehave(parking, quirk)
         threading.Thread(
             target=lambda: [inbox.put(json.loads(line)) for line in link.makefile()], daemon=True
         ).start()
@@ -176,16 +176,16 @@ def main(args, link):
                     if text.startswith("!") and not Path(args["quirks"] + text).exists():
                         if text.endswith(" once"):
                             Path(args["quirks"] + text).touch()
-                        misbehave(station, text.removesuffix(" once"))
+                        misbehave(parking, text.removesuffix(" once"))
                         device.command(cache, text.removesuffix(" once"))
                     key = device.key() + (quirk == "wrong")
                     running[request["id"]] = generate(cache, key, request)
                 running.pop(request.get("abort"), None)
                 cache.busy = bool(running)
-                station.turn()
+                parking.turn()
             time.sleep(args["step"])
             link.sendall(json.dumps([[id, *next(g)] for id, g in running.items()]).encode() + b"\n")
-            station.allow()
+            parking.allow()
 
 
 if __name__ == "__main__":

@@ -14,10 +14,10 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route, WebSocketRoute
 
-from shadow_core.engine import member
-from shadow_core.hooks import Hook, Hooks
-from shadow_core.streams import frontend, transcript
-from shadow_core.streams.changes import Change
+from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine.hooks import Hook, Hooks
+from shadow_core.in_engine.streams import frontend, transcript
+from shadow_core.in_engine.streams.changes import Change
 from tests.standin import model
 
 ROUTES = frontend.Routes(
@@ -158,7 +158,7 @@ class Server:
             await websocket.send_text(text.upper())
 
     async def serve(self):
-        me = member.join()
+        me = keeper_link.connect()
         ours, theirs = socket.socketpair()
         command = [sys.executable, "-m", "tests.standin.scheduler", json.dumps(self.args)]
         subprocess.Popen([*command, str(theirs.fileno())], pass_fds=[theirs.fileno()])
@@ -188,5 +188,5 @@ class Server:
 def main(args):
     hooks = [frontend.hook(ROUTES)]
     hooks += [Hook(target, lambda original: original()) for target in args["hook"]]
-    member.install(Hooks("shadow-engine", [], hooks))
+    keeper_link.install(Hooks("shadow-engine", [], hooks))
     asyncio.run(Server(args).serve())

@@ -8,8 +8,7 @@ import os
 import re
 import socket
 
-from shadow_core import wire
-from shadow_core.streams import marks
+from shadow_core.protocol import stream_notes, transport
 
 EVENT = (
     b'data: {"id":"cmpl-5f1c9a7be03d4c62a8e1","object":"text_completion","created":1790000000,'
@@ -19,7 +18,7 @@ EVENT = (
 REPLY = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: 2\r\n\r\n{}"
 STREAM = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n"
-    b"%b: %b\r\n\r\n" % (marks.FORM_HEADER.encode(), marks.STREAM.encode())
+    b"%b: %b\r\n\r\n" % (stream_notes.FORM_HEADER.encode(), stream_notes.STREAM.encode())
 )
 
 
@@ -41,9 +40,9 @@ class Source:
             channel.send(state | {"pid": os.getpid()})
             await channel.readable()
 
-        control = wire.listen(folder.keeper_socket("source"))
-        self._keeper = asyncio.create_task(wire.serve(control, announce))
-        private = wire.listen(folder.http_socket("source"), socket.SOCK_STREAM)
+        control = transport.listen(folder.keeper_socket("source"))
+        self._keeper = asyncio.create_task(transport.serve(control, announce))
+        private = transport.listen(folder.http_socket("source"), socket.SOCK_STREAM)
         public = socket.create_server(("127.0.0.1", 0))
         self._servers = [
             await asyncio.start_unix_server(self._attend, sock=private, backlog=4096),
@@ -63,10 +62,10 @@ class Source:
             writer.close()
 
     def step(self):
-        data = chunk(EVENT + marks.mark(b"12345"))
+        data = chunk(EVENT + stream_notes.mark(b"12345"))
         for writer in self.streams:
             writer.write(data)
 
     def finish(self):
         while self.streams:
-            self.streams.pop().write(chunk(marks.mark(marks.END)) + chunk(b""))
+            self.streams.pop().write(chunk(stream_notes.mark(stream_notes.END)) + chunk(b""))

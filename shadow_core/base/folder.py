@@ -1,0 +1,146 @@
+"""The worker's folder: the only thing that its processes need to share."""
+
+import fcntl
+import hashlib
+import json
+import os
+import stat
+import tempfile
+from pathlib import Path
+from typing import Any, Self
+
+from shadow_core.base.errors import ShadowError
+
+FORMAT = 1
+MARKER = f"shadow-engine-{FORMAT}"
+
+
+def _bases() -> list[Path]:
+    fallback = Path(tempfile.gettempdir(), f"shadow-engine-{os.geteuid()}")
+    runtime = Path(os.environ.get("XDG_RUNTIME_DIR", ""))
+    usable = runtime.is_absolute() and os.access(runtime, os.W_OK)
+    return [runtime / "shadow-engine", fallback] if usable else [fallback]
+
+
+def default_path(port: int, uds: str | None) -> Path:
+    base = _bases()[0]
+    base.mkdir(mode=0o700, exist_ok=True)
+    info = base.lstat()
+    if info.st_uid != os.geteuid() or not stat.S_ISDIR(info.st_mode):
+        raise ShadowError(f"{base} is not a folder of this user's; name another with --shadow-dir")
+    return base / (f"uds-{hashlib.sha256(uds.encode()).hexdigest()[:8]}" if uds else str(port))
+
+
+def try_lock(path: str | Path, mode: int = fcntl.LOCK_EX) -> int | None:
+    """A descriptor that holds the lock on this file or folder, or None if it is taken."""
+    fd = os.open(path, os.O_RDONLY if os.path.isdir(path) else os.O_RDONLY | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(fd, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        return None
+    return fd
+
+
+def is_locked(path: str | Path) -> bool:
+    """Whether someone holds the exclusive lock on a path."""
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(fd)
+    return False
+
+
+def read_json(path: Path) -> Any:
+    """The file's value, or None if there is no whole one."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Replace the file at once, so that a writer's death leaves the old value or the new."""
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(json.dumps(value))
+    draft.replace(path)
+
+
+class Folder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        try:
+            self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise ShadowError(f"no worker in {path}: {error.strerror}") from None
+        self.engines = self.path / "engines"
+        self.history = self.path / "history.json"
+        self.changes = self.path / "changes.json"
+        self.first_answer = self.path / "first-answer.json"
+        self.failed_start = self.path / "failed-start.json"
+        self.gateway_record = self.path / "gateway.json"
+
+    @classmethod
+    def create(cls, path: str | Path) -> Self:
+        """Make the folder, or take an existing one that is safe to close to other users."""
+        path = Path(path).expanduser().absolute()
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            info = path.stat()
+            if info.st_uid != os.geteuid():
+                raise ShadowError(f"{path} belongs to another user; name a new folder inside it")
+            if stat.S_IMODE(info.st_mode) != 0o700:
+                if set(os.listdir(path)) - {"lost+found"} and not (path / MARKER).exists():
+                    raise ShadowError(
+                        f"{path} holds other files and is open to other users; "
+                        "name an empty or new folder"
+                    )
+                path.chmod(0o700)
+            (path / MARKER).touch()
+            (path / "engines").mkdir(exist_ok=True)
+        except OSError as error:
+            raise ShadowError(f"cannot use {path} as a worker's folder: {error.strerror}") from None
+        return cls(path)
+
+    @classmethod
+    def find(cls, path: str | None) -> Self:
+        """The folder named, or else that of this user's only running worker."""
+        if path is not None:
+            return cls(Path(path).expanduser())
+        locks = [lock for base in _bases() for lock in base.glob("*/supervisor.lock")]
+        running = sorted(str(lock.parent) for lock in locks if is_locked(lock))
+        if not running:
+            raise ShadowError("no worker runs in a default folder; name its folder with --dir")
+        if len(running) > 1:
+            raise ShadowError(f"several workers run; choose with --dir: {', '.join(running)}")
+        return cls(running[0])
+
+    def socket(self, name: str) -> str:
+        """A socket's address in this process. Going through a descriptor keeps it short."""
+        return f"/proc/self/fd/{self._fd}/{name}.sock"
+
+    def keeper_socket(self, engine: str) -> str:
+        return self.socket(f"engines/{engine}/keeper")
+
+    def http_socket(self, engine: str) -> str:
+        return self.socket(f"engines/{engine}/http")
+
+    def engine_ids(self) -> list[str]:
+        try:
+            return sorted(name for name in os.listdir(self.engines) if not name.startswith("."))
+        except FileNotFoundError:
+            return []
+
+    def devices(self) -> list[str]:
+        return sorted(path.stem.removeprefix("gms-") for path in self.path.glob("gms-*.sock"))
+
+    def claim(self, role: str) -> None:
+        """Become this folder's only process of a role, for as long as this process lives."""
+        if try_lock(self.path / f"{role}.lock") is None:
+            raise ShadowError(f"{self.path} is in use: its {role} is already running")

@@ -1,0 +1,153 @@
+"""Starting processes that cannot outlive us, and running our own."""
+
+import asyncio
+import fcntl
+import os
+import resource
+import select
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
+from typing import IO, Any, NoReturn
+
+import uvloop
+
+from shadow_core.base import logs
+from shadow_core.base.errors import EXIT_REFUSED, ShadowError
+from shadow_core.protocol import transport
+
+TETHER_VARIABLE = "SHADOW_ENGINE_TETHER"
+STOP_NOW = signal.SIGUSR1  # SIGINT would print a traceback in a child that is still importing
+
+
+def tether(read_end: int, group: int) -> None:
+    """Have the kernel kill a process group when this pipe's write end closes.
+
+    It needs no code of ours to run, so it works after SIGKILL and on stopped processes.
+    """
+    fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def module_command(module: str, *args: str) -> list[str]:
+    return [sys.executable, "-P", "-m", module, *args]
+
+
+def raise_descriptor_limit() -> None:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _relay(source: IO[bytes], target: int, prefix: bytes) -> None:
+    with source:
+        for line in iter(lambda: source.readline(1 << 20), b""):
+            with suppress(OSError):  # a closed terminal must not block the engine
+                os.write(target, line if line.startswith(b"{") else prefix + line)
+
+
+class Child:
+    """A process group of our own making. `speaker` is put before each line that it prints."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        fds: Sequence[int] = (),
+        speaker: str | None = None,
+    ) -> None:
+        read_end, self._tether = os.pipe()
+        output = subprocess.PIPE if speaker else None
+        self._process = subprocess.Popen(
+            command,
+            env={**os.environ, **env, TETHER_VARIABLE: str(read_end)},
+            pass_fds=[read_end, *fds],
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+        self.pid = self._process.pid
+        tether(read_end, self.pid)
+        os.close(read_end)
+        self._relays = [
+            threading.Thread(
+                target=_relay, args=(source, target, f"[{speaker}] ".encode()), daemon=True
+            )
+            for source, target in [(self._process.stdout, 1), (self._process.stderr, 2)]
+            if source
+        ]
+        for relay in self._relays:
+            relay.start()
+
+    def signal(self, number: int) -> None:
+        if self._process.returncode is None:
+            os.kill(self.pid, number)
+
+    def cut_tether(self) -> None:
+        """What our own death would do."""
+        os.close(self._tether)
+
+    def kill(self) -> None:
+        # Until it is reaped the leader keeps the group's id from being given to a stranger.
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    async def exited(self) -> int:
+        """The leader's exit code, negative for a signal. It is left unreaped."""
+        pidfd = os.pidfd_open(self.pid)
+        try:
+            await transport.readable(pidfd)
+        finally:
+            os.close(pidfd)
+        result = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        assert result is not None
+        return result.si_status if result.si_code == os.CLD_EXITED else -result.si_status
+
+    def reap(self) -> None:
+        """End what is left of a group whose leader has exited, and print its last lines."""
+        self.kill()
+        self._process.wait()
+        self.cut_tether()
+        for relay in self._relays:
+            relay.join(1)
+
+
+def on_stop(stop: Callable[[bool], object]) -> None:
+    """Call `stop(True)`, to drain, at a first SIGTERM, and `stop(False)` at any other request."""
+    loop = asyncio.get_running_loop()
+
+    def drain() -> None:
+        loop.add_signal_handler(signal.SIGTERM, stop, False)
+        stop(True)
+
+    loop.add_signal_handler(signal.SIGTERM, drain)
+    for number in (signal.SIGINT, STOP_NOW):
+        loop.add_signal_handler(number, stop, False)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means what it says
+        loop.add_signal_handler(signal.SIGHUP, stop, False)
+
+
+def run(speaker: str, main: Coroutine[Any, Any, int]) -> NoReturn:
+    """The whole life of one of our processes."""
+    logs.configure(speaker)
+    raise_descriptor_limit()
+    parent = os.environ.pop(TETHER_VARIABLE, None)
+    if parent and select.select([int(parent)], [], [], 0)[0]:
+        os._exit(1)  # the parent died before it could tether us
+
+    async def leave() -> None:
+        try:
+            code = await main
+        except ShadowError as error:
+            logs.log.error("%s", error)
+            code = EXIT_REFUSED
+        sys.stdout.flush()
+        os._exit(code)  # threads may be waiting for locks that will never be free
+
+    uvloop.run(leave())
+    raise AssertionError

@@ -1,0 +1,244 @@
+"""The `--shadow-*` options, and the description of a worker that a plugin hands to the core."""
+
+import argparse
+import dataclasses
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from shadow_core.base.errors import EXIT_REFUSED, ShadowError
+
+SPEC_VARIABLE = "SHADOW_ENGINE_SPEC"
+# Set in all processes of an engine. TensorRT-LLM passes on only variables with its own prefix.
+IN_ENGINE_VARIABLE = "TRTLLM_SHADOW_ENGINE_MEMBER"
+HANG_TIMEOUT = 10.0
+HOLD_TIMEOUT = 180.0
+DRAIN_TIMEOUT = 30.0
+
+
+def url(text: str) -> str:
+    """An HTTP address without a trailing slash. `host:port` means `http://host:port`."""
+    text = text.strip().rstrip("/")
+    if "@" in text:  # never echoed: it may hold a password
+        raise argparse.ArgumentTypeError(
+            "a URL must not hold credentials; set SHADOW_ROUTER_API_KEY instead"
+        )
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or any(char in ",?#" or char.isspace() for char in text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one http:// or https:// address")
+    return parts.geturl()
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text.strip().removesuffix("s"))
+    except ValueError:
+        value = math.nan
+    if not 0 < value <= 86400:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")
+    return value
+
+
+def _kv_mode(text: str) -> str:
+    return text.strip().lower()
+
+
+def folder_name(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the folder's name is empty")
+    return os.path.abspath(os.path.expanduser(text.strip()))
+
+
+def add_flags(parser: argparse.ArgumentParser, errors: Sequence[ShadowError] = ()) -> None:
+    """`errors` are those of the hooks that would act on the flags, which must not be ignored."""
+
+    # SGLang's --config takes only options whose actions derive from these two of argparse's.
+    class Switch(argparse._StoreTrueAction):
+        def __call__(self, _: Any, namespace: argparse.Namespace, *__: Any) -> None:
+            if errors:
+                raise argparse.ArgumentError(self, str(errors[0]))
+            setattr(namespace, self.dest, True)
+
+    class Extend(argparse._StoreAction):
+        def __call__(self, _: Any, namespace: argparse.Namespace, values: Any, *__: Any) -> None:
+            setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), *values])
+
+    add = parser.add_argument_group("ShadowEngine", "A parked engine that takes over.").add_argument
+    add("--shadow-engine", action=Switch, help="Keep a parked shadow of this engine.")
+    add(
+        "--shadow-join",
+        action=Switch,
+        help="Start one engine, which joins the worker in --shadow-dir.",
+    )
+    add(
+        "--shadow-dir",
+        type=folder_name,
+        metavar="DIR",
+        help="The worker's lock, sockets and state. Default: a per-user folder named by the port.",
+    )
+    add(
+        "--shadow-kv",
+        type=_kv_mode,
+        choices=["shared", "deferred"],
+        help="shared (default): the prefix cache outlives the engine. deferred: it starts cold.",
+    )
+    add(
+        "--shadow-router",
+        type=url,
+        action=Extend,
+        nargs="+",
+        metavar="URL",
+        help="An sglang-router or vllm-router to register with. Repeatable.",
+    )
+    add("--shadow-advertise", type=url, metavar="URL", help="The address to give to routers.")
+    add(
+        "--shadow-hang-timeout",
+        type=seconds,
+        metavar="SECONDS",
+        help=f"Replace an engine that is stuck for this long. Default: {HANG_TIMEOUT:g}.",
+    )
+    add(
+        "--shadow-hold-timeout",
+        type=seconds,
+        metavar="SECONDS",
+        help=f"Hold a request this long while no engine serves. Default: {HOLD_TIMEOUT:g}.",
+    )
+
+
+@dataclass(frozen=True)
+class Options:
+    dir: str | None = None
+    kv: str = "shared"
+    join: bool = False
+    router: list[str] = field(default_factory=list)
+    advertise: str | None = None
+    hang_timeout: float = HANG_TIMEOUT
+    hold_timeout: float = HOLD_TIMEOUT
+
+    @classmethod
+    def from_flags(cls, args: argparse.Namespace) -> Self | None:
+        """None where the user asked for no shadow."""
+        names = (option.name for option in dataclasses.fields(cls))
+        given = {name: value for name in names if (value := getattr(args, f"shadow_{name}", None))}
+        if not (getattr(args, "shadow_engine", False) or "join" in given):
+            if given:
+                flag = next(iter(given)).replace("_", "-")
+                raise ShadowError(f"--shadow-{flag} needs --shadow-engine")
+            return None
+        options = cls(**given)
+        if options.join and not options.dir:
+            raise ShadowError("--shadow-join needs --shadow-dir, the folder of the worker to join")
+        if options.advertise and not options.router:
+            raise ShadowError("--shadow-advertise needs --shadow-router")
+        if options.hang_timeout < 1:
+            raise ShadowError("--shadow-hang-timeout must be at least 1 second")
+        return options
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[Any, Any], defaults: Mapping[str, str]) -> Self:
+        """From a YAML mapping, whose keys are the flags' names with or without `shadow`."""
+        kinds: dict[str, tuple[type, ...]] = {"join": (bool,), "router": (str, list)}
+        kinds |= dict.fromkeys(("dir", "kv", "advertise"), (str,))
+        kinds |= dict.fromkeys(("hang_timeout", "hold_timeout"), (int, float, str))
+        given: dict[str, Any] = {}
+        for key, value in values.items():
+            name = str(key).strip().lower().replace("-", "_").removeprefix("shadow_")
+            if name not in kinds or name in given:
+                problem = "repeats the key" if name in given else "has no key"
+                raise ShadowError(f"shadow_engine {problem} {key!r}; it takes {', '.join(kinds)}")
+            items = value if type(value) is list else [value]
+            if type(value) not in kinds[name] or (name == "router" and {*map(type, items)} - {str}):
+                wanted = " or ".join(kind.__name__ for kind in kinds[name])
+                raise ShadowError(f"shadow_engine: {key} must be {wanted}, not {value!r}")
+            given[name] = items
+        flags = ["--shadow-engine", *["--shadow-join"] * given.pop("join", [False])[0]]
+        for name, items in ({key: [value] for key, value in defaults.items()} | given).items():
+            flags += [f"--shadow-{name.replace('_', '-')}={item}" for item in items]
+        parser = argparse.ArgumentParser(exit_on_error=False)
+        add_flags(parser)
+        try:
+            options = cls.from_flags(parser.parse_args(flags))
+        except argparse.ArgumentError as error:
+            key = str(error.argument_name).removeprefix("--shadow-").replace("-", "_")
+            raise ShadowError(f"shadow_engine: {key}: {error.message}") from None
+        assert options is not None
+        return options
+
+
+@dataclass(frozen=True)
+class Listen:
+    """The worker's public address."""
+
+    host: str = ""
+    port: int = 8000
+    uds: str | None = None
+    certfile: str | None = None
+    keyfile: str | None = None
+    key_password: str | None = None
+    ca_certs: str | None = None
+    cert_reqs: int = 0
+    ciphers: str | None = None
+    refresh_certs: bool = False
+
+    def url(self, any_host: str = "0.0.0.0") -> str:
+        """The address as a URL, with `any_host` standing in for 'all interfaces'."""
+        if self.uds:
+            return f"unix:{self.uds}"
+        host = any_host if self.host in ("", "0.0.0.0", "::") else self.host
+        host = f"[{host}]" if ":" in host else host
+        return f"{'https' if self.certfile else 'http'}://{host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that the core needs to run an engine that it knows nothing about."""
+
+    command: list[str]
+    options: Options
+    listen: Listen
+    api_key: str | None = None
+    admin_key: str | None = None  # for requests that change state, where it differs
+    parks_early: bool = False  # before it has KV memory, graphs or an HTTP server
+
+    def environment(self) -> dict[str, str]:
+        return {SPEC_VARIABLE: json.dumps(dataclasses.asdict(self))}
+
+    @classmethod
+    def take_from_environment(cls) -> Self:
+        values = json.loads(os.environ.pop(SPEC_VARIABLE))
+        parts = {"options": Options(**values["options"]), "listen": Listen(**values["listen"])}
+        return cls(**values | parts)
+
+
+def in_use(args: argparse.Namespace, switches: str, counts: str) -> dict[str, Any]:
+    """For `refuse`: which of these options are set, and which of these counts are above 1."""
+    given = vars(args)
+    found = {name: given.get(name) for name in switches.split()}
+    found |= {f"{name} above 1": (given.get(name) or 1) > 1 for name in counts.split()}
+    return {"--" + name.replace("_", "-"): used for name, used in found.items()}
+
+
+def refuse(unsupported: Mapping[str, Any]) -> None:
+    """Stop the start if any of these settings, keyed by the name that users know, is in use."""
+    if names := [name for name, used in unsupported.items() if used]:
+        raise ShadowError(f"{', '.join(names)} cannot be used with a shadow engine")
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    """End the user's command with one message. Engines swallow exceptions, but not an exit."""
+    try:
+        yield
+    except ShadowError as error:
+        print(f"shadow-engine: error: {error}", file=sys.stderr)
+        raise SystemExit(EXIT_REFUSED) from None

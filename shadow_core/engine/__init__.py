@@ -1,1 +1,0 @@
-"""One engine's life: start, park, election, promotion and end."""

@@ -1,0 +1,1 @@
+"""The GPU memory service: one process for each device, which holds the shared pages."""

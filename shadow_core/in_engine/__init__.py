@@ -1,0 +1,1 @@
+"""Runs inside the engine's own processes. Only this folder and the plugins import torch."""

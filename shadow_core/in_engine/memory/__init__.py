@@ -1,0 +1,1 @@
+"""Putting an engine's weights and KV cache on shared pages."""

@@ -1,0 +1,64 @@
+"""KV memory: final addresses from the start, real pages only once warm-up is over."""
+
+import time
+
+from shadow_core.base.errors import OutOfMemory, ShadowError
+from shadow_core.in_engine.memory.arena import SCRATCH, Arena, too_little
+from shadow_core.in_engine.memory.lease import Lease
+from shadow_core.pages.backend import PAGE, Backend, round_up
+
+FREED_WITHIN = 30.0  # seconds for a dead engine's memory to come back
+
+
+class KvMemory:
+    """Graphs captured on scratch stay valid, since only the pages behind the addresses change."""
+
+    def __init__(self, backend: Backend, lease: Lease) -> None:
+        self._backend, self._lease = backend, lease
+        self._arena = Arena(backend)
+        self._real = False
+
+    @property
+    def size(self) -> int:
+        return self._arena.used
+
+    def take(self, size: int) -> int:
+        """The address of more KV memory, which for now is zeroed scratch.
+
+        No two may begin on one scratch page, or the probe's values would overwrite its keys.
+        """
+        address = self._arena.take(size if round_up(size) % SCRATCH else size + PAGE)
+        self._arena.alias_scratch()
+        return address
+
+    def park(self, shared: bool) -> None:
+        """Give up the scratch. Shared pages are mapped now, so that a takeover need not."""
+        if self._real or not self.size:
+            return
+        self._arena.clear()
+        if not shared:
+            return
+        if self._lease.facts is None:
+            try:
+                self._lease.allocate("kv", self.size)
+            except OutOfMemory:
+                raise too_little(self._backend, self.size, "the KV cache") from None
+        page = self._lease.pages["kv"]
+        if page.size != self.size:
+            raise ShadowError(f"this engine's KV takes {self.size} bytes, the first's {page.size}")
+        self._arena.map(self._arena.base, self.size, page.fd, writable=True)
+        self._real = True
+
+    def wipe(self, deadline: float = FREED_WITHIN) -> None:
+        """Make the KV real and zero."""
+        give_up = time.monotonic() + deadline
+        while self.size and not self._real:
+            try:
+                self._arena.map_private(self._arena.base, self.size)
+                self._real = True
+            except OutOfMemory:
+                if time.monotonic() > give_up:
+                    raise too_little(self._backend, self.size, "the KV cache") from None
+                time.sleep(0.005)
+        if self.size:
+            self._backend.zero(self._arena.base, self.size)

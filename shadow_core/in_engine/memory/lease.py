@@ -1,0 +1,113 @@
+"""An engine's hold on one set of pages in GMS."""
+
+import fcntl
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from shadow_core.base.errors import ShadowError
+from shadow_core.base.folder import Folder
+from shadow_core.base.logs import log
+from shadow_core.gms.main import PROTOCOL, held_lock
+from shadow_core.protocol import transport
+from shadow_core.protocol.transport import Channel, Message
+
+
+class Page(NamedTuple):
+    fd: int
+    size: int
+
+
+class Lease:
+    """Opening waits for GMS, and for any other writer. `facts` is None while we are the writer.
+
+    Descriptors alone keep pages alive, so we keep ours and hand them to a restarted GMS.
+    """
+
+    def __init__(self, folder: Folder, device: str, name: str, fingerprint: Message) -> None:
+        self._folder, self._device = folder, device
+        self._request = {
+            "op": "open",
+            "protocol": PROTOCOL,
+            "device": device,
+            "set": name,
+            "fingerprint": fingerprint,
+        }
+        self._held = os.open(held_lock(folder, device, name), os.O_RDONLY | os.O_CREAT, 0o600)
+        self.pages: dict[str, Page] = {}
+        opened = self._open()
+        self.generation: str = opened["generation"]
+        self.facts: Message | None = opened["facts"]
+        if self.facts is not None:
+            fcntl.flock(self._held, fcntl.LOCK_SH)
+            while self._fetch():
+                pass
+            self._keep()
+
+    def allocate(self, page: str, size: int, host: bool = False) -> int:
+        _, (fd,) = self._channel.call({"op": "allocate", "page": page, "size": size, "host": host})
+        self.pages[page] = Page(fd, size)
+        return fd
+
+    def free(self, page: str) -> None:
+        self._channel.call({"op": "free", "page": page})
+        os.close(self.pages.pop(page).fd)
+
+    def commit(self, facts: Message) -> None:
+        """Publish the pages, with what later engines must know to use them."""
+        fcntl.flock(self._held, fcntl.LOCK_SH)
+        self._channel.call({"op": "commit", "facts": facts})
+        self.facts = facts
+        self._keep()
+
+    def _open(self, **more: str) -> Message:
+        warn_at = time.monotonic() + 5
+        while True:
+            with suppress(OSError):
+                self._channel = Channel.connect(self._folder.socket(f"gms-{self._device}"))
+                try:
+                    return self._channel.call(self._request | more)[0]
+                except BaseException:
+                    self._channel.close()
+                    raise
+            if time.monotonic() > warn_at:
+                warn_at += 60
+                log.warning(
+                    "waiting for `shadow-engine gms --dir %s --device %s`",
+                    self._folder.path,
+                    self._device,
+                )
+            time.sleep(0.05)
+
+    def _fetch(self) -> bool:
+        reply, fds = self._channel.call({"op": "fetch", "start": len(self.pages)})
+        for (page, size), fd in zip(reply["pages"].items(), fds, strict=True):
+            self.pages[page] = Page(fd, size)
+        return len(fds) == transport.MAX_FDS
+
+    def _keep(self) -> None:
+        threading.Thread(target=self._outlive_services, name="shadow-lease", daemon=True).start()
+
+    def _outlive_services(self) -> None:
+        while True:
+            with suppress(OSError), self._channel:
+                self._channel.receive()  # GMS says nothing unasked, so this waits for its death
+            try:
+                with suppress(OSError):
+                    self._hand_back()
+            except ShadowError as error:
+                log.error("cannot hand the pages back to GMS: %s", error)
+                return
+
+    def _hand_back(self) -> None:
+        if self._open(generation=self.generation)["facts"] is not None:
+            return  # another engine was first
+        pages = list(self.pages.items())
+        for start in range(0, len(pages), transport.MAX_FDS):
+            batch = pages[start : start + transport.MAX_FDS]
+            sizes = {name: page.size for name, page in batch}
+            self._channel.call({"op": "restore", "pages": sizes}, [page.fd for _, page in batch])
+        self._channel.call({"op": "commit", "facts": self.facts})
+        log.info("handed %d pages back to the restarted GMS", len(pages))

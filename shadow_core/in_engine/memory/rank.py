@@ -1,0 +1,194 @@
+"""The memory of one engine process that owns a device. This is what plugins call."""
+
+import hashlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shadow_core.base.errors import OutOfMemory, ShadowError, size_text
+from shadow_core.base.logs import log
+from shadow_core.in_engine.keeper_link import KeeperLink, die_on_signals
+from shadow_core.in_engine.memory.arena import SCRATCH, too_little
+from shadow_core.in_engine.memory.kv import FREED_WITHIN, KvMemory
+from shadow_core.in_engine.memory.lease import Lease
+from shadow_core.pages.backend import HOST, open_backend
+from shadow_core.protocol.transport import Message
+
+if TYPE_CHECKING:
+    from shadow_core.in_engine.memory.weights import Weights
+
+# A CUDA context with its libraries, and the graphs: what a shadow holds that torch cannot count
+# before the KV size has to be chosen.
+UNCOUNTED = 3 << 29
+_CHECKPOINT_FILES = (".safetensors", ".bin", ".pt", ".gguf")
+
+
+class Rank:
+    """The first engine decides and records; every later one takes its pages and its facts.
+
+    Nothing is published until the first engine has parked, so a start that fails leaves nothing.
+    """
+
+    def __init__(self, link: KeeperLink, device: str, number: int, fingerprint: Message) -> None:
+        die_on_signals()
+        link.wait_for_turn(device)
+        self._link, self._number, self.device = link, number, device
+        self._backend = open_backend(device)
+        self._fingerprint = fingerprint | {"--shadow-kv": link.kv}
+        self._lease = Lease(link.folder, device, f"rank{number}", self._fingerprint)
+        self.first = self._lease.facts is None
+        self._facts: Message = self._lease.facts or {}
+        self._weights: list[Weights] = []
+        self.kv = KvMemory(self._backend, self._lease)
+        self._shared = link.kv == "shared"
+        link.offer(
+            describe=self._describe, trim=self._trim, park_memory=self._park, wipe=self.kv.wipe
+        )
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != HOST
+
+    def require_free(self, size: int, purpose: str) -> None:
+        if size > self._backend.memory()[0]:
+            raise too_little(self._backend, size, purpose)
+
+    def load(self, loader: Callable[[], Any], model_of: Callable[[Any], Any] = lambda x: x) -> Any:
+        """Run the engine's loader, and leave the model that it returns on shared pages."""
+        from shadow_core.in_engine.memory.weights import CudaWeights, HostWeights
+
+        self._link.progress("loading weights" if self.first else "mapping the shared weights")
+        name = f"weights{len(self._weights)}"
+        weights = (CudaWeights if self.on_gpu else HostWeights)(self._backend, self._lease, name)
+        self._weights.append(weights)
+        with weights.loading():
+            result = loader()
+        model = model_of(result)
+        layout = weights.layout(model)
+        if self._decide(name, lambda: layout) != layout:
+            raise ShadowError("this engine laid out its weights unlike the first, so cannot share")
+        weights.share(model)
+        self._link.progress("compiling and measuring")
+        return result
+
+    def read_checkpoint(self, read: Callable[[], object], only_copies: bool) -> None:
+        """Call `read`, unless the first engine found that it only fills existing tensors."""
+        weights, fact = self._weights[-1], f"fills{len(self._weights)}"
+        if not self.first and self._facts.get(fact) and not self._link.cautious:
+            log.info("the weights are in GMS, so the checkpoint is not read")
+            return
+        before = weights.allocations()
+        read()
+        if self.first:
+            self._facts[fact] = (
+                only_copies and before is not None and before == weights.allocations()
+            )
+
+    def kv_budget(
+        self, measure: Callable[[], int], fixed: bool, activations: int = 0, trial: int = 0
+    ) -> int:
+        """Bytes for KV: what the engine would take alone, less room for a shadow at its peak.
+
+        Only the first engine measures: beside it there is no free memory to find.
+        `activations` is for an engine that has not yet run the model, and so has had no peak.
+        `trial` is the size of a trial KV pool that each engine holds while it measures.
+        """
+
+        def leave_room() -> int:
+            budget = measure()
+            if not self.on_gpu:
+                return budget
+            import torch
+
+            weights = sum(weights.size for weights in self._weights)
+            stats = torch.cuda.memory_stats()
+            peak = max(stats["allocated_bytes.all.peak"] - weights, activations)
+            room = peak + trial + SCRATCH + UNCOUNTED
+            torch.cuda.empty_cache()
+            if not fixed and budget <= room:
+                raise OutOfMemory(
+                    f"too little memory for KV beside a shadow: more than {size_text(room)} "
+                    f"needed, {size_text(max(budget, 0))} free within the engine's memory limit"
+                )
+            budget = budget if fixed else budget - room
+            self.require_free(budget + room - trial, "the KV cache and a shadow")
+            log.info("KV gets %s, which leaves %s for a shadow", *map(size_text, (budget, room)))
+            return budget
+
+        return int(self._decide("kv_budget", leave_room))
+
+    def defer_kv(self, reason: str | None) -> None:
+        """If there is a reason why this model's cache cannot outlive an engine, do not keep it."""
+        if reason and self._shared:
+            log.warning("using --shadow-kv deferred: %s", reason)
+            self._shared = False
+
+    @contextmanager
+    def kv_allocation(self, wanted: Callable[[int], bool]) -> Iterator[None]:
+        """The scope in which the engine makes KV tensors, whose sizes in bytes are `wanted`."""
+        from shadow_core.in_engine.memory.tensors import Zeros
+
+        before = self.kv.size
+        with Zeros(self.on_gpu, wanted, self.kv.take):
+            yield
+        if self.kv.size == before:
+            raise ShadowError("the engine made its KV cache in a way that our hook does not cover")
+        self._link.progress("capturing graphs and warming up")
+
+    def park_until_promoted(self, needed: int) -> None:
+        """For an engine that parks early. Returns once `needed` bytes are free for its KV."""
+        promoted = threading.Event()
+        self._link.offer(unpark=promoted.set)
+        promoted.wait()
+        deadline = time.monotonic() + FREED_WITHIN
+        while needed > self._backend.memory()[0] and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self.require_free(needed, "the KV cache")
+        self._link.progress("capturing graphs and warming up")
+
+    def _decide(self, fact: str, decide: Callable[[], Any]) -> Any:
+        if self.first:
+            self._facts[fact] = decide()
+        return self._facts.get(fact)
+
+    def _describe(self) -> Message:
+        return {
+            "rank": self._number,
+            "device": self.device,
+            "fingerprint": self._fingerprint,
+            "generation": self._lease.generation,
+            "shared": self._shared and self.kv.size > 0,
+            "probe": self._facts.get("probe"),
+        }
+
+    def _trim(self) -> None:
+        if self.on_gpu:
+            import torch
+
+            self._backend.synchronize()
+            torch.cuda.empty_cache()
+
+    def _park(self, probe: Any) -> Message:
+        self.kv.park(self._shared)
+        if self._lease.facts is None:
+            self._lease.commit(self._facts | {"probe": probe})
+        memory = {"weights": sum(weights.size for weights in self._weights), "kv": self.kv.size}
+        if self.on_gpu:
+            import torch
+
+            self._backend.synchronize()  # which also makes ours the device that torch reports on
+            pooled = sum(weights.pooled for weights in self._weights)
+            memory["private"] = torch.cuda.memory_reserved() - pooled
+        return memory
+
+
+def checkpoint_stamp(model: str) -> str | None:
+    """Changes when the files of a local checkpoint do, so that old pages are not taken for new."""
+    path = Path(model)
+    files = sorted(path.iterdir()) if path.is_dir() else [path] if path.is_file() else []
+    stats = [(file.name, file.stat()) for file in files if file.suffix in _CHECKPOINT_FILES]
+    described = repr([(name, stat.st_size, int(stat.st_mtime)) for name, stat in stats])
+    return hashlib.sha256(described.encode()).hexdigest()[:16] if stats else None

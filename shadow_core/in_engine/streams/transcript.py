@@ -1,0 +1,165 @@
+"""One request's record of what the engine has produced, as plugins write and read it."""
+
+import asyncio
+import base64
+import hashlib
+import itertools
+import json
+import re
+from array import array
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from shadow_core.in_engine.streams.readmission import Readmission
+from shadow_core.protocol import stream_notes
+
+T = TypeVar("T")
+
+# What one sequence gained in one engine step: `index`, `tokens`, and whatever else the plugin
+# needs to rebuild that step.
+Step = dict[str, Any]
+
+# The fields that must stay the same in every event of a response.
+_PINNED = (re.compile(rb'"id": ?"[^"]*"'), re.compile(rb'"created": ?\d+'))
+
+current: ContextVar["Transcript | None"] = ContextVar("transcript", default=None)
+
+
+class CannotContinue(ValueError):
+    """Engines pass a ValueError on to the client. A template with today's date can cause this."""
+
+    def __init__(self) -> None:
+        super().__init__("the prompt is no longer rendered as it was before the engine died")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def _encode(call: int, steps: list[Step]) -> bytes:
+    """Most notes are the next tokens of a request's only sequence, and are just those numbers."""
+    if call == 0 and all(len(step) == 2 and step["index"] == 0 for step in steps):
+        tokens = [token for step in steps for token in step["tokens"]]
+        return b"%d" % tokens[0] if len(tokens) == 1 else json.dumps(tokens).encode()
+    return json.dumps({"call": call, "steps": steps}, separators=(",", ":")).encode()
+
+
+class Transcript:
+    """A *call* is one generator of engine outputs; a request may make several."""
+
+    def __init__(self, scope: dict[str, Any], notes: bytes, readmission: Readmission) -> None:
+        self.scope, self._readmission = scope, readmission
+        self.pin_id = True  # false where the plugin keeps ids the same by itself
+        self.send: Callable[[bytes], Awaitable[None]] | None = None  # set once a stream has begun
+        self.unstreamed = False  # a missing `send` does not show it: a stream may begin late
+        self._past: list[Any] = json.loads(b"[%b]" % notes)
+        pins = (note["pins"] for note in self._past if type(note) is dict and "pins" in note)
+        self._pins = next(pins, None)
+        self._resumed = self._pins is not None  # the client has had events
+        self._calls = itertools.count()
+        self._one_at_a_time = asyncio.Lock()
+        self._muted = self._resumed
+        self._events: list[bytes] = []
+        self._notes: list[bytes] = []
+        self._lost = False
+        if notes:
+            readmission.arrive()
+
+    def new_call(self) -> int:
+        return next(self._calls)
+
+    def past(self, call: int, merge: bool) -> list[list[Step]]:
+        """The steps behind each output that earlier engines gave for this call.
+
+        `merge` joins runs of plain outputs, which is far quicker, and is exact unless something
+        that reads the outputs, a tool-call parser say, depends on where they are cut.
+        """
+        outputs: list[list[Step]] = []
+        for detailed, notes in itertools.groupby(self._past, lambda note: type(note) is dict):
+            if detailed:
+                outputs.extend(note["steps"] for note in notes if note.get("call") == call)
+            elif call == 0:
+                runs = [[note] if type(note) is int else note for note in notes]
+                if merge:
+                    runs = [list(itertools.chain.from_iterable(runs))]
+                outputs.extend([{"index": 0, "tokens": tokens}] for tokens in runs)
+        return outputs
+
+    def recall(self, prompt: str) -> list[int] | None:
+        """A prompt's tokens, if an earlier engine noted them. Tokenising is most of a resend."""
+        for note in itertools.takewhile(lambda note: type(note) is dict, self._past):
+            if "prompt" in note and note["prompt"] == _digest(prompt):
+                return array("I", base64.b64decode(note["ids"])).tolist()
+        return None
+
+    def remember(self, prompt: str, tokens: Sequence[int]) -> None:
+        packed = base64.b64encode(array("I", tokens).tobytes())
+        self._notes.append(b'{"prompt":"%b","ids":"%b"}' % (_digest(prompt).encode(), packed))
+
+    def record(self, call: int, steps: list[Step]) -> None:
+        """Note progress that the client has not seen, on a request that is not streamed."""
+        self.unstreamed = True
+        self._note(call, steps)
+
+    def _note(self, call: int, steps: list[Step]) -> None:
+        if not self._lost:
+            self._notes.append(_encode(call, steps))
+
+    def lose(self) -> None:
+        """The engine produced something that no note can rebuild."""
+        self._lost = True
+
+    async def relay(
+        self, call: int, outputs: AsyncGenerator[tuple[T, list[Step] | None], None], parsed: bool
+    ) -> AsyncIterator[T]:
+        """Pass a streamed call's outputs to the engine's own formatting code.
+
+        An output comes with its steps, or with None if it is replayed. Only one is out at a time,
+        so when the next is asked for, the events in hand are that one's and no other's.
+        A `parsed` stream never waits, since that would change where its outputs are cut.
+        """
+        try:
+            async for output, steps in outputs:
+                async with self._one_at_a_time:
+                    self._muted = steps is None
+                    try:
+                        yield output
+                    finally:
+                        self._muted = False
+                    if steps is not None:
+                        self._note(call, steps)
+                        await self.flush()
+                if steps is None:
+                    await asyncio.sleep(0)  # a long replay must not hold up other requests
+                elif self._resumed and not parsed:
+                    await self._readmission.give_way()
+        finally:
+            await outputs.aclose()
+
+    def add_event(self, event: bytes) -> None:
+        if self._muted and b'"error"' not in event[:16]:
+            return
+        if self._resumed:
+            for pattern, pinned in zip(_PINNED, self._pins or (), strict=False):
+                if pinned and (found := pattern.search(event)):
+                    event = event[: found.start()] + pinned.encode() + event[found.end() :]
+        self._events.append(event)
+
+    def take_marked(self, last: bool = False) -> bytes:
+        """The events in hand, followed by the mark that lets the gateway forward them."""
+        events, notes = b"".join(self._events), self._notes
+        self._events, self._notes = [], []
+        if events and self._pins is None:
+            found = [self.pin_id and _PINNED[0].search(events), _PINNED[1].search(events)]
+            self._pins = [match and match[0].decode() for match in found]
+            notes.insert(0, json.dumps({"pins": self._pins}).encode())
+        if last or self._lost:
+            return events + stream_notes.mark(stream_notes.END if last else stream_notes.LOST)
+        return events + stream_notes.mark(b",".join(notes)) if notes else b""
+
+    async def flush(self) -> None:
+        # A stream's terminator waits for the end mark, or the next engine would send another.
+        done = self._events and self._events[-1].endswith(b"data: [DONE]\n\n")
+        if self.send is not None and not done:
+            await self.send(self.take_marked())

@@ -1,0 +1,1 @@
+"""An engine's top process, which starts, checks, parks, promotes and ends it."""

@@ -1,0 +1,1 @@
+"""How one of our processes watches another. Runs in whichever does the watching."""

@@ -1,0 +1,1 @@
+"""Everything that passes between two of our processes, and its version."""

@@ -1,1 +1,0 @@
-"""A worker's place in a fleet."""

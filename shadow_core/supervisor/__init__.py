@@ -1,0 +1,1 @@
+"""The process that the user started. It keeps a gateway, GMS and two engines running."""

@@ -1,0 +1,69 @@
+"""Every hook inside a vLLM engine. `command.CHECKED` has the versions they were checked against."""
+
+from shadow_core.in_engine import process_groups
+from shadow_core.in_engine.hooks import Hook, Hooks
+from shadow_core.in_engine.keeper_link import guarded
+from shadow_core.in_engine.streams import frontend
+from shadow_plugins.vllm import command, resume, scheduler, server, streams, worker
+
+_CORE = "vllm.v1.engine.core"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+_POOL = "vllm.v1.core.block_pool:BlockPool"
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
+_LOADERS = "vllm.model_executor.model_loader"
+_OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
+
+HOOKS = Hooks(
+    "vllm",
+    command.CHECKED,
+    [
+        # The API server.
+        Hook("vllm.entrypoints.cli.serve:run_server", server.run_server),
+        frontend.hook(server.ROUTES),
+        Hook("vllm.renderers.base:BaseRenderer.__init__", streams.make_renderer),
+        Hook("vllm.v1.engine.async_llm:AsyncLLM.generate", streams.generate, fires=False),
+        Hook("vllm.v1.engine.async_llm:AsyncLLM.add_request", streams.add_request),
+        Hook("vllm.v1.engine.core_client:AsyncMPClient.add_request_async", streams.submit),
+        Hook(f"{_OUTPUTS}.process_outputs", streams.record, ("self", "engine_core_outputs")),
+        Hook(f"{_OUTPUTS}.propagate_error", server.propagate_error, fires=False),
+        # The engine core.
+        Hook(f"{_CORE}:EngineCore._initialize_kv_caches", guarded),
+        Hook(f"{_CORE}:EngineCoreProc.run_busy_loop", scheduler.run_loop),
+        Hook(f"{_CORE}:EngineCoreProc._handle_client_request", scheduler.handle_request),
+        Hook(f"{_CORE}:EngineCore.preprocess_add_request", resume.restore_request),
+        Hook(f"{_SCHEDULER}.schedule", scheduler.schedule),
+        Hook(
+            f"{_SCHEDULER}.update_from_output", scheduler.finish_step, ("self", "scheduler_output")
+        ),
+        Hook(
+            f"{_SCHEDULER}._try_promote_blocked_waiting_request"
+            f"|{_SCHEDULER}._handle_blocked_waiting_request",
+            resume.restore_grammar,
+            ("self", "request"),
+            fires=False,
+        ),
+        Hook(f"{_POOL}.get_new_blocks", scheduler.get_new_blocks, fires=False),
+        Hook(
+            f"{_POOL}._insert_block_hash",
+            scheduler.insert_hash,
+            ("self", "block_hash_with_group_id", "block", "num_tokens"),
+            fires=False,
+        ),
+        Hook(f"{_POOL}.reset_prefix_cache", scheduler.reset, fires=False),
+        # Each rank's worker.
+        process_groups.HOOK,
+        Hook(f"{_WRAPPER}.init_device", worker.init_device),
+        Hook("vllm.v1.worker.gpu_worker:request_memory", worker.request_memory, fires=False),
+        Hook(f"{_LOADERS}.base_loader:BaseModelLoader.load_model", worker.load_model),
+        Hook(
+            f"{_LOADERS}.default_loader:DefaultModelLoader.load_weights",
+            worker.load_weights,
+            ("self", "model", "model_config"),
+            fires=False,
+        ),
+        Hook(f"{_WORKER}.initialize_from_config", worker.allocate_kv, ("self", "kv_cache_config")),
+        Hook(f"{_WORKER}.execute_model", guarded),
+        Hook(f"{_WORKER}.sample_tokens", guarded, fires=False),
+    ],
+)

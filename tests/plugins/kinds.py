@@ -1,0 +1,107 @@
+"""Many kinds of request, and what a client makes of their answers."""
+
+import re
+
+from tests.plugins.setups import CHAT_MODEL
+
+STORY = "Once upon a time there was a lighthouse keeper who"
+COUNT = "one, two, three, four, five, six, seven, eight,"
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        name: {"enum": ["a red fox", "the old mill"]} for name in ("who", "where", "why")
+    },
+    "required": ["who", "where", "why"],
+    "additionalProperties": False,
+}
+COMMON = {"model": CHAT_MODEL, "temperature": 0, "max_tokens": 24}
+PENALISED = {"prompt": "la la la la", "frequency_penalty": 1.5, "presence_penalty": 0.5}
+
+
+def kinds(engine):
+    """Request bodies by name. Those with `messages` are for the chat route."""
+
+    def dictate(text):
+        return engine.regex(re.sub(r"([{}.?*+()|\[\]])", r"\\\1", text).replace("\n", r"\n"))
+
+    def chat(text, **fields):
+        return {"messages": [{"role": "user", "content": text}], **engine.chat_fields, **fields}
+
+    schema = {"type": "json_schema", "json_schema": {"name": "tale", "schema": SCHEMA}}
+    bodies = {
+        "plain": {"prompt": STORY},
+        "stop string": {
+            "prompt": STORY,
+            "stop": ["three, four", "two, five"],
+            **dictate(COUNT),
+        },
+        "split characters": {"prompt": STORY, "max_tokens": 60, **dictate("🦊狐🌊 ünï 灯台🕯")},
+        "several prompts": {"prompt": [STORY, COUNT]},
+        "logprobs": {"prompt": STORY, "logprobs": 2},
+        "echo": {"prompt": COUNT, "echo": True, "logprobs": 1},
+        "least tokens": {"prompt": COUNT, "stop": [","], "min_tokens": 14},
+        # Engines refuse n above 1 with a temperature of 0. With one candidate it is the same.
+        "n": chat("Name a colour.", n=2, temperature=1, top_k=1, ignore_eos=True),
+        "chat logprobs": chat("Tell me a story.", logprobs=True, top_logprobs=2),
+        "schema": chat("Tell me a story.", response_format=schema, max_tokens=48),
+        "reasoning": chat(
+            "Why?", max_tokens=48, **dictate("<think>Let me see now.</think>It is so.")
+        ),
+        # vLLM looks for a call only once reasoning has ended, which it may do in the prompt.
+        "tool call": chat("Weather? </think> ", tools=TOOLS, max_tokens=80, **dictate(CALL)),
+    }
+    if engine.penalties_ignore_batching:
+        bodies["penalties"] = PENALISED
+    return {name: COMMON | body for name, body in bodies.items()}
+
+
+def route(body):
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
+
+
+def streamed(body):
+    return body | {"stream": True, "stream_options": {"include_usage": True}}
+
+
+def assemble(events):
+    """A stream's events, or one whole response, as an answer that can be compared."""
+    answer = {"choices": {}, "usage": None}
+    for event in events:
+        assert "error" not in event, event
+        if usage := event.get("usage"):
+            answer["usage"] = usage["prompt_tokens"], usage["completion_tokens"]
+        for choice in event["choices"]:
+            parts = answer["choices"].setdefault(choice["index"], {})
+            message = (
+                choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
+            )
+            logprobs = choice.get("logprobs") or {}
+            new = {key: message.get(key) for key in ("role", "content", "reasoning")}
+            new["reasoning"] = new["reasoning"] or message.get("reasoning_content")
+            new["finish"] = choice.get("finish_reason")
+            for call in message.get("tool_calls") or ():
+                new["ids"] = "x" * bool(call.get("id"))
+                new |= {key: call["function"].get(key) for key in ("name", "arguments")}
+            entries = logprobs.get("content") or ()
+            new["tokens"] = logprobs.get("tokens") or [entry["token"] for entry in entries]
+            new["logprobs"] = logprobs.get("token_logprobs") or [e["logprob"] for e in entries]
+            for key, value in new.items():
+                if value:
+                    parts[key] = parts[key] + value if key in parts else value
+    return answer
+
+
+def assert_same(ours, theirs, name):
+    def without_logprobs(answer):
+        choices = {i: {**parts, "logprobs": None} for i, parts in answer["choices"].items()}
+        return answer | {"choices": choices}
+
+    assert without_logprobs(ours) == without_logprobs(theirs), name
+    for index, parts in theirs["choices"].items():
+        pairs = zip(
+            ours["choices"][index].get("logprobs", ()), parts.get("logprobs", ()), strict=True
+        )
+        assert all(a == b or abs(a - b) < 0.01 for a, b in pairs), name
