@@ -10,6 +10,10 @@ class ShadowError(Exception):
     """A failure whose message is complete for an operator, so it is shown with no traceback."""
 
 
+class TransientError(ShadowError):
+    """A failure that another start may not meet, such as a download that broke off."""
+
+
 class OutOfMemory(ShadowError):
     """The device has too little memory. The dead engine's may still be on its way back."""
 

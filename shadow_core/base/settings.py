@@ -17,6 +17,8 @@ from shadow_core.base.errors import EXIT_REFUSED, ShadowError
 SPEC_VARIABLE = "SHADOW_ENGINE_SPEC"
 # Set in all processes of an engine. TensorRT-LLM passes on only variables with its own prefix.
 IN_ENGINE_VARIABLE = "TRTLLM_SHADOW_ENGINE_MEMBER"
+# In an engine: JSON that gives, for each of `Spec.files`, the path of a copy that never changes.
+FILES_VARIABLE = "SHADOW_ENGINE_FILES"
 HANG_TIMEOUT = 10.0
 HOLD_TIMEOUT = 180.0
 DRAIN_TIMEOUT = 30.0
@@ -189,6 +191,11 @@ class Listen:
     cert_reqs: int = 0
     ciphers: str | None = None
     refresh_certs: bool = False
+    root_path: str = ""  # a prefix under which the engine has its routes too
+    keep_alive: float = 5.0  # seconds for which an idle connection stays open
+    max_headers: int | None = None
+    max_header_bytes: int | None = None
+    json_logs: bool = False
 
     def url(self, any_host: str = "0.0.0.0") -> str:
         """The address as a URL, with `any_host` standing in for 'all interfaces'."""
@@ -209,6 +216,9 @@ class Spec:
     api_key: str | None = None
     admin_key: str | None = None  # for requests that change state, where it differs
     parks_early: bool = False  # before it has KV memory, graphs or an HTTP server
+    drain_timeout: float = DRAIN_TIMEOUT
+    env: dict[str, str] = field(default_factory=dict)  # for every engine
+    files: dict[str, str] = field(default_factory=dict)  # each path's text at the worker's start
 
     def environment(self) -> dict[str, str]:
         return {SPEC_VARIABLE: json.dumps(dataclasses.asdict(self))}

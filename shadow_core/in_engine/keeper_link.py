@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from shadow_core.base import logs, processes
-from shadow_core.base.errors import ShadowError
+from shadow_core.base.errors import ShadowError, TransientError
 from shadow_core.base.folder import Folder
 from shadow_core.base.settings import IN_ENGINE_VARIABLE
 from shadow_core.in_engine.hooks import Hooks, Original
@@ -83,6 +83,7 @@ class KeeperLink:
         self.on_tick: Callable[[], None] = lambda: None
         self._handlers: dict[str, Callable[..., Any]] = {}
         self._dispatch: dict[str, Callable[[Callable[[], None]], object]] = {}
+        self._before_parking: list[Callable[[], object]] = []
         self._turn = threading.Event()
         self._thread = threading.current_thread()
         processes.raise_descriptor_limit()
@@ -94,7 +95,7 @@ class KeeperLink:
         processes.tether(read_end, os.getpgrp())
         self._channel.send({"op": "join", "pid": os.getpid()}, [write_end])
         os.close(write_end)
-        self.offer(audit=_installed[0].audit, turn=self._turn.set)
+        self.offer(audit=_installed[0].audit, turn=self._turn.set, checks_done=self._checks_done)
         threading.Thread(target=self._obey, name="shadow-orders", daemon=True).start()
         threading.Thread(target=self._tick, name="shadow-heartbeat", daemon=True).start()
         threading.Thread(target=self._report_exit, name="shadow-exit", daemon=False).start()
@@ -108,6 +109,14 @@ class KeeperLink:
         self._handlers |= handlers
         self._dispatch |= dict.fromkeys(handlers, dispatch)
         self._channel.send({"op": "offer", "orders": list(handlers)})
+
+    def before_parking(self, callback: Callable[[], object]) -> None:
+        """Run this once the keeper's own requests are over, before any client's arrive."""
+        self._before_parking.append(callback)
+
+    def _checks_done(self) -> None:
+        for callback in self._before_parking:
+            callback()
 
     def progress(self, phase: str) -> None:
         self._channel.send({"op": "progress", "phase": phase})
@@ -143,7 +152,7 @@ class KeeperLink:
             reason=text[:4096],
             # Nothing is known of the cache after an illegal access, say.
             suspect="out of memory" not in text.lower(),
-            transient=isinstance(error, ConnectionError),  # GMS died under us
+            transient=isinstance(error, ConnectionError | TransientError),  # GMS died, say
         )
 
     def _end(self, **ending: Any) -> NoReturn:

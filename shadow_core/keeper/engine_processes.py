@@ -19,7 +19,7 @@ import psutil
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
 from shadow_core.base.processes import Child
-from shadow_core.base.settings import IN_ENGINE_VARIABLE, Spec
+from shadow_core.base.settings import FILES_VARIABLE, IN_ENGINE_VARIABLE, Spec
 from shadow_core.monitoring.heartbeat import Heartbeat
 from shadow_core.protocol import transport
 from shadow_core.protocol.transport import Channel, Message
@@ -55,6 +55,16 @@ def was_killed(zombie: psutil.Process) -> bool:
     return os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
 
 
+def _copies(files: dict[str, str]) -> dict[str, str]:
+    """They are in this process's memory, where nobody can edit or delete them."""
+    paths = {}
+    for path, text in files.items():
+        fd = os.memfd_create("shadow-engine-file")
+        os.write(fd, text.encode(errors="surrogateescape"))
+        paths[path] = f"/proc/{os.getpid()}/fd/{fd}"
+    return paths
+
+
 class EngineProcesses:
     def __init__(
         self,
@@ -81,6 +91,7 @@ class EngineProcesses:
             "cautious": cautious,
         }
         env = {IN_ENGINE_VARIABLE: json.dumps(settings), "PYTHONUNBUFFERED": "1"}
+        env |= spec.env | {FILES_VARIABLE: json.dumps(_copies(spec.files))}
         self._top = Child(spec.command, env, speaker=engine)
         self._watches.append(asyncio.create_task(self._watch_top()))
 

@@ -55,6 +55,7 @@ class Lifecycle:
             _check_hooks(await processes.order("audit"))
             while not all(await processes.order("halt", lineage=self._lineage)):
                 await asyncio.sleep(0.01)
+            await processes.order("checks_done")
             await self._park_memory(processes, answer)
             if self.kv == "shared":
                 first = {key: ranks[0][key] for key in ("device", "fingerprint")}
@@ -180,6 +181,7 @@ class EarlyParkingLifecycle(Lifecycle):
             if self._lineage not in first:
                 write_json(self._folder.first_answer, {self._lineage: answer})
             await processes.order("halt", lineage=self._lineage)
+            await processes.order("checks_done")
 
 
 def _check_hooks(audits: list[dict[str, str | None]]) -> None:

@@ -21,6 +21,11 @@ REPLY = b"\n:shadow-reply "
 _MARK = re.compile(rb"\n:shadow ([^\n]*)\n\n")  # JSON has no raw newline, so text cannot forge one
 
 
+def request_headers(notes_length: int) -> dict[str, str]:
+    """For a request whose body comes after this many bytes of notes."""
+    return {NOTES_HEADER: str(notes_length)}
+
+
 def mark(note: bytes) -> bytes:
     return b"\n:shadow %b\n\n" % note
 

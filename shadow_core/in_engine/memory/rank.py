@@ -1,6 +1,7 @@
 """The memory of one engine process that owns a device. This is what plugins call."""
 
 import hashlib
+import json
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -148,6 +149,12 @@ class Rank:
             time.sleep(0.01)
         self.require_free(needed, "the KV cache")
         self._link.progress("capturing graphs and warming up")
+
+    def agree(self, name: str, value: Any) -> None:
+        """Refuse to go on unless the first engine had this value too. `name` is for operators."""
+        value = json.loads(json.dumps(value))
+        if (first := self._decide(name, lambda: value)) != value:
+            raise ShadowError(f"this engine's {name} is {value!r}, but the first's is {first!r}")
 
     def _decide(self, fact: str, decide: Callable[[], Any]) -> Any:
         if self.first:
