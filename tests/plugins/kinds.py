@@ -18,7 +18,12 @@ SCHEMA = {
     "additionalProperties": False,
 }
 COMMON = {"model": CHAT_MODEL, "temperature": 0, "max_tokens": 24}
-PENALISED = {"prompt": "la la la la", "frequency_penalty": 1.5, "presence_penalty": 0.5}
+# With only four words to choose from, the model must repeat itself.
+REPETITIVE = {
+    "prompt": "la la la la",
+    "logit_bias": dict.fromkeys(("257", "262", "284", "286"), 50),
+}
+PENALISED = REPETITIVE | {"frequency_penalty": 1.5, "presence_penalty": 0.5}
 
 
 def kinds(engine):
@@ -36,17 +41,18 @@ def kinds(engine):
         "stop string": {
             "prompt": STORY,
             "stop": ["three, four", "two, five"],
+            "max_tokens": 48,
             **dictate(COUNT),
         },
         "split characters": {"prompt": STORY, "max_tokens": 60, **dictate("🦊狐🌊 ünï 灯台🕯")},
         "several prompts": {"prompt": [STORY, COUNT]},
         "logprobs": {"prompt": STORY, "logprobs": 2},
         "echo": {"prompt": COUNT, "echo": True, "logprobs": 1},
-        "least tokens": {"prompt": COUNT, "stop": [","], "min_tokens": 14},
+        "least tokens": {"prompt": COUNT, "stop": ["e"], "min_tokens": 14},
         # Engines refuse n above 1 with a temperature of 0. With one candidate it is the same.
         "n": chat("Name a colour.", n=2, temperature=1, top_k=1, ignore_eos=True),
         "chat logprobs": chat("Tell me a story.", logprobs=True, top_logprobs=2),
-        "schema": chat("Tell me a story.", response_format=schema, max_tokens=48),
+        "schema": chat("Tell me a story.", response_format=schema, max_tokens=80),
         "reasoning": chat(
             "Why?", max_tokens=48, **dictate("<think>Let me see now.</think>It is so.")
         ),

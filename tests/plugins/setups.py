@@ -1,39 +1,109 @@
 """How to start each real engine on the CPU, and how it spells a request's extras."""
 
+import os
+import signal
+import socket
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import MappingProxyType
 
-from tests.harness import program
+from tests.harness import ROOT, Process, Worker, answers, program, wait_for
+from tests.plugins import tiny_model
 
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT_MODEL = str(tiny_model.PATH)
+KV_TOKENS = 8192
 PATIENCE = 600
+KEY = "a key"
+AUTH = {"Authorization": f"Bearer {KEY}"}
 ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",  # its threads spin, which is ruinous beside a starting engine
+    "PYTHONPATH": str(ROOT),
     "SGLANG_FORCE_STREAM_INTERVAL": "2",  # or a short unstreamed answer has no tokens to continue
     "SGLANG_HOST_IP": "127.0.0.1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
+_claims = []
+
+
+def _ready(model):
+    if model == CHAT_MODEL:
+        tiny_model.write()
+    return model
 
 
 def vllm(model=CHAT_MODEL):
+    kv_bytes = KV_TOKENS * tiny_model.KV_BYTES_PER_TOKEN if model == CHAT_MODEL else 256 << 20
     flags = "--host 127.0.0.1 --enforce-eager --dtype float32 --max-model-len 1024 --block-size 32"
-    flags += " --kv-cache-memory-bytes 268435456 --enable-prompt-tokens-details"
-    return [program("vllm", "vllm"), "serve", model, *flags.split()]
+    flags += f" --kv-cache-memory-bytes {kv_bytes} --enable-prompt-tokens-details"
+    return [program("vllm", "vllm"), "serve", _ready(model), *flags.split()]
 
 
 def sglang(model=CHAT_MODEL):
     flags = "--host 127.0.0.1 --device cpu --dtype float32 --context-length 1024 --sleep-on-idle"
-    flags += " --max-total-tokens 8192 --cuda-graph-backend-prefill disabled --enable-cache-report"
-    return [
-        program("sglang", "python"),
-        "-m",
-        "sglang.launch_server",
-        "--model-path",
-        model,
-        *flags.split(),
-    ]
+    flags += f" --max-total-tokens {KV_TOKENS} --cuda-graph-backend-prefill disabled"
+    flags += " --enable-cache-report"
+    launcher = [program("sglang", "python"), "-m", "sglang.launch_server"]
+    return [*launcher, "--model-path", _ready(model), *flags.split()]
+
+
+def claim_port():
+    """A port that no other run of the tests will take, though an engine is slow to bind it."""
+    claim = socket.socket(socket.AF_UNIX)
+    for port in range(31_000, 32_768):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            claim.bind(f"\0shadow-engine tests, port {port}")
+            _claims.append(claim)
+            return port
+    raise AssertionError("no port is free")
+
+
+class Stock(Process):
+    """A real engine with no shadow."""
+
+    def __init__(self, command, home, env=None):
+        self.port = claim_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        super().__init__([*command, "--port", self.port], home / "stock.log", ENV | (env or {}))
+
+    def up(self):
+        def has_settled():
+            return self.process.poll() is not None or answers(f"{self.url}/health")
+
+        wait_for(has_settled, "the stock engine", PATIENCE)
+        assert "shadow-engine:" not in self.log and self.process.poll() is None, self.log
+        return self
+
+    def stop(self):
+        for pid in self.family()[1:]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return super().stop()
+
+
+class RealWorker(Worker):
+    """A worker on a real engine. `plugins` names folders beside this file for it to load."""
+
+    def __init__(self, command, home, env=None, plugins=()):
+        self.brakes = home / "brakes"
+        self.brakes.mkdir(parents=True)
+        path = [ROOT, *(Path(__file__).with_name(name) for name in ("brake", *plugins))]
+        ours = {"BRAKES": str(self.brakes), "PYTHONPATH": ":".join(map(str, path))}
+        super().__init__(command, home, ENV | ours | (env or {}), claim_port(), PATIENCE)
+
+    @contextmanager
+    def slowed(self):
+        """The engine that is active now makes four tokens a second. Its successor is not slowed."""
+        brakes = [self.brakes / str(pid) for pid in self.engine("active")["device_pids"]]
+        for brake in brakes:
+            brake.touch()
+        try:
+            yield
+        finally:
+            for brake in brakes:
+                brake.unlink()
 
 
 class Vllm:
@@ -41,12 +111,13 @@ class Vllm:
     flush = "/reset_prefix_cache"
     penalties_ignore_batching = True
     chat_fields = MappingProxyType({})
+    env = MappingProxyType({"VLLM_SERVER_DEV_MODE": "1"})
 
-    def command(self):
+    def command(self, model=CHAT_MODEL):
         # The grammar applies inside reasoning too, so that a test can dictate a whole answer.
         structured = '{"reasoning_parser": "olmo3", "enable_in_reasoning": true}'
         parsers = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-        return [*vllm(), *parsers, "--structured-outputs-config", structured]
+        return [*vllm(model), *parsers, "--structured-outputs-config", structured, "--api-key", KEY]
 
     def regex(self, pattern):
         return {"structured_outputs": {"regex": pattern}}
@@ -58,10 +129,11 @@ class Sglang:
     penalties_ignore_batching = False  # stock 0.5 counts a token a step late, or not, by its batch
     # A grammar waits for the end of any reasoning that the template is thought to have begun.
     chat_fields = MappingProxyType({"chat_template_kwargs": {"enable_thinking": False}})
+    env = MappingProxyType({})
 
-    def command(self):
+    def command(self, model=CHAT_MODEL):
         parsers = "--tool-call-parser qwen --reasoning-parser qwen3"
-        return [*sglang(), *parsers.split()]
+        return [*sglang(model), *parsers.split(), "--api-key", KEY]
 
     def regex(self, pattern):
         return {"regex": pattern}

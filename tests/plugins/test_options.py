@@ -13,7 +13,6 @@ from safetensors.numpy import save_file
 from tests.harness import (
     ROOT,
     Stream,
-    Worker,
     free_port,
     is_alive,
     program,
@@ -23,19 +22,11 @@ from tests.harness import (
 )
 from tests.plugins import setups
 from tests.plugins.kinds import STORY
-from tests.plugins.setups import CHAT_MODEL, ENV, PATIENCE
+from tests.plugins.setups import CHAT_MODEL, PATIENCE
+from tests.plugins.tiny_model import HIDDEN, LAYERS
 
 pytestmark = pytest.mark.engine
 extended = pytest.mark.extended
-
-
-@pytest.fixture
-def serve(started, tmp_path):
-    def serve(*command, env=None):
-        started.append(Worker(command, tmp_path / "w", ENV | (env or {}), patience=PATIENCE))
-        return started[-1]
-
-    return serve
 
 
 def through_a_kill(worker, model, victim=0, count=40, number=signal.SIGKILL):
@@ -44,8 +35,9 @@ def through_a_kill(worker, model, victim=0, count=40, number=signal.SIGKILL):
     body = {"model": model, "prompt": STORY * 8, "max_tokens": count, "temperature": 0}
     body["ignore_eos"] = True
     whole = Stream(worker.url, body).finished()
-    cut = Stream(worker.url, body).after(3)
-    worker.kill(lambda engine: engine["device_pids"][victim], number)
+    with worker.slowed():
+        cut = Stream(worker.url, body).after(3)
+        worker.kill(lambda engine: engine["device_pids"][victim], number)
     assert cut.finished().text() == whole.text() != "" and cut.done
     assert worker.metrics()['shadow_engine_requests_carried_total{how="continued"}'] == 1
     wait_for(lambda: not any(map(is_alive, old["pids"])))
@@ -56,9 +48,9 @@ def through_a_kill(worker, model, victim=0, count=40, number=signal.SIGKILL):
 def test_vllm_on_two_ranks_from_a_config_file(serve, tmp_path, number):
     config = tmp_path / "c.yaml"
     config.write_text("\ufefftensor-parallel-size: 2\r\nshadow_hang_timeout: 60\r\n", newline="")
-    worker = serve(*setups.vllm("distilbert/distilgpt2"), "--config", config)
+    worker = serve(*setups.vllm(), "--config", config)
     assert len(worker.armed()["device_pids"]) == 2
-    through_a_kill(worker, "distilbert/distilgpt2", victim=1, number=number)
+    through_a_kill(worker, CHAT_MODEL, victim=1, number=number)
     failover = worker.last_failover()
     assert (failover["cause"], failover["cache"]) == ("killed", "kept")
     assert failover["cached_tokens"] > 0
@@ -66,11 +58,11 @@ def test_vllm_on_two_ranks_from_a_config_file(serve, tmp_path, number):
 
 @extended
 def test_vllm_keeps_a_lora_adapter(serve, tmp_path):
-    shapes, chance = {"A": (8, 576), "B": (576, 8)}, np.random.default_rng(0)
+    shapes, chance = {"A": (8, HIDDEN), "B": (HIDDEN, 8)}, np.random.default_rng(0)
     layer = "base_model.model.model.layers.{}.self_attn.o_proj.lora_{}.weight"
     weights = {
         layer.format(n, side): chance.normal(0, 0.4, shape).astype(np.float32)
-        for n in range(30)
+        for n in range(LAYERS)
         for side, shape in shapes.items()
     }
     save_file(weights, tmp_path / "adapter_model.safetensors")
@@ -91,7 +83,7 @@ def test_vllm_keeps_a_lora_adapter(serve, tmp_path):
 
 @extended
 def test_vllm_scheduling_a_step_ahead(serve):
-    worker = serve(*setups.vllm(), env={"PYTHONPATH": str(ROOT / "tests/plugins/overlap")})
+    worker = serve(*setups.vllm(), plugins=["overlap"])
     through_a_kill(worker, CHAT_MODEL, count=120)
     assert "scheduling a step ahead" in worker.log and worker.last_failover()["cache"] == "kept"
 
@@ -128,7 +120,7 @@ def test_sglang_serve_with_deferred_kv_from_a_config_file(serve, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("engine", "model", "flags", "said"),
+    ("name", "model", "flags", "said"),
     [
         ("vllm", CHAT_MODEL, ["--kv-offloading-size", 1], "--kv-offloading-size cannot be used"),
         ("sglang", CHAT_MODEL, ["--enable-memory-saver"], "--enable-memory-saver cannot be used"),
@@ -136,13 +128,12 @@ def test_sglang_serve_with_deferred_kv_from_a_config_file(serve, tmp_path):
         pytest.param("sglang", "/no/such-model", [], "/no/such-model", marks=extended),
     ],
 )
-def test_a_bad_start_is_refused_by_name(serve, engine, model, flags, said):
-    assert said in refusal(serve(*getattr(setups, engine)(model), *flags), PATIENCE)
+def test_a_bad_start_is_refused_by_name(serve, name, model, flags, said):
+    assert said in refusal(serve(*getattr(setups, name)(model), *flags), PATIENCE)
 
 
 @extended
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_every_hook_is_there_and_is_named_if_it_is_not(engine):
-    command = [program(engine, "python"), "-m", "tests.plugins.remove_hooks", engine]
+    command = [program(engine.name, "python"), "-m", "tests.plugins.remove_hooks", engine.name]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode == 0, result.stderr

@@ -10,10 +10,11 @@ import pytest
 
 from shadow_core.base.folder import Folder
 from shadow_core.protocol import engine_http, stream_notes
-from tests.harness import Process, Worker, answers, cli, free_port, is_alive, request, wait_for
+from tests.harness import answers, cli, is_alive, request, wait_for
 from tests.plugins.kinds import (
     COMMON,
     PENALISED,
+    REPETITIVE,
     SCHEMA,
     STORY,
     assemble,
@@ -22,11 +23,9 @@ from tests.plugins.kinds import (
     route,
     streamed,
 )
-from tests.plugins.setups import CHAT_MODEL, ENGINES, ENV, PATIENCE
+from tests.plugins.setups import AUTH, CHAT_MODEL, KEY, PATIENCE
 
 pytestmark = pytest.mark.engine
-KEY = "a key"
-AUTH = {"Authorization": f"Bearer {KEY}"}
 
 
 async def ask(api, body, events):
@@ -63,45 +62,15 @@ def ask_all(url, bodies, interrupt=None):
     return asyncio.run(run())
 
 
-@pytest.fixture(scope="module", params=ENGINES, ids=lambda engine: engine.name)
-def engine(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def bodies(engine):
     whole = {(name, False): body for name, body in kinds(engine).items()}
     return whole | {(name, True): streamed(body) for name, body in kinds(engine).items()}
 
 
-@pytest.fixture(scope="module")
-def stock(engine, bodies, running, tmp_path_factory):
-    """Its answers. The worker starts meanwhile."""
-    port = free_port()
-    url = f"http://127.0.0.1:{port}"
-    server = Process([*engine.command(), "--port", port], tmp_path_factory.mktemp("s") / "log", ENV)
-    try:
-        wait_for(lambda: server.process.poll() or answers(f"{url}/health"), "stock", PATIENCE)
-        assert "shadow-engine:" not in server.log and server.process.poll() is None, server.log
-        return {key: assemble(events) for key, events in ask_all(url, bodies).items()}
-    finally:
-        for pid in server.family():
-            os.kill(pid, signal.SIGKILL)
-
-
-@pytest.fixture(scope="module")
-def running(engine, tmp_path_factory):
-    command = [*engine.command(), "--api-key", KEY]
-    env = ENV | {"VLLM_SERVER_DEV_MODE": "1"}
-    worker = Worker(command, tmp_path_factory.mktemp("w"), env, patience=PATIENCE)
-    yield worker
-    assert worker.stop(signal.SIGTERM) == 0
-
-
-@pytest.fixture
-def worker(running):
-    yield running
-    print(running.log[-20000:])
+@pytest.fixture(scope="session")
+def expected(stock, bodies):
+    return {key: assemble(events) for key, events in ask_all(stock.url, bodies).items()}
 
 
 def cached_tokens(worker, prompt, **fields):
@@ -113,18 +82,22 @@ def cached_tokens(worker, prompt, **fields):
     return (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
 
 
-def test_the_requests_exercise_what_they_are_named_for(stock):
+def test_the_requests_exercise_what_they_are_named_for(expected):
     def first(name):
-        return stock[name, True]["choices"][0]
+        return expected[name, True]["choices"][0]
 
     assert (first("plain")["finish"], first("stop string")["finish"]) == ("length", "stop")
+    assert (
+        first("least tokens")["finish"] == "stop"
+        and expected["least tokens", True]["usage"][1] > 13
+    )
     assert first("split characters")["content"] == "🦊狐🌊 ünï 灯台🕯"
-    assert json.loads(stock["schema", False]["choices"][0]["content"]).keys() == {
+    assert json.loads(expected["schema", False]["choices"][0]["content"]).keys() == {
         *SCHEMA["required"]
     }
     assert first("reasoning")["reasoning"].endswith("Let me see now.")
     assert json.loads(first("tool call")["arguments"]) == {"city": "Oslo"}
-    assert len(first("logprobs")["logprobs"]) == 24 and len(stock["n", True]["choices"]) == 2
+    assert len(first("logprobs")["logprobs"]) == 24 and len(expected["n", True]["choices"]) == 2
 
 
 async def cut_and_continued(worker, active, path, body, everywhere=False, alone=False):
@@ -164,47 +137,45 @@ async def cut_and_continued(worker, active, path, body, everywhere=False, alone=
     return [events(stream_notes.split(whole)[0]), *map(events, joined)]
 
 
-def test_a_stream_cut_at_any_point_continues_to_the_same_answer(worker, engine, stock):
-    active = worker.armed()["id"]
+def test_a_stream_cut_at_any_point_continues_to_the_same_answer(shared, engine, expected):
+    active = shared.armed()["id"]
 
     async def check(name, body):
         everywhere = name in ("stop string", "split characters")
-        runs = await cut_and_continued(worker, active, route(body), streamed(body), everywhere)
+        runs = await cut_and_continued(shared, active, route(body), streamed(body), everywhere)
         for number, events in enumerate(runs):
-            assert_same(assemble(events), stock[name, True], f"{name}, cut {number}")
+            assert_same(assemble(events), expected[name, True], f"{name}, cut {number}")
 
     async def run():
         await asyncio.gather(*(check(name, body) for name, body in kinds(engine).items()))
 
     asyncio.run(run())
-    assert worker.engine("active")["id"] == active
+    assert shared.engine("active")["id"] == active
 
 
-def test_the_detokeniser_is_spared_full_garbage_collections(worker, engine):
-    if engine.name != "sglang":
-        pytest.skip("only SGLang detokenises in a process of its own")
-    worker.armed()
-    assert "freeze_gc failed" not in worker.log
-    if "impl=RadixCache" in worker.log:  # 1.0 does not log it
-        assert worker.log.count("Freezing GC in Detokenizer Manager") >= 2
+@pytest.mark.sglang
+def test_the_detokeniser_is_spared_full_garbage_collections(shared):
+    shared.armed()
+    assert "freeze_gc failed" not in shared.log
+    if "impl=RadixCache" in shared.log:  # 1.0 does not log it
+        assert shared.log.count("Freezing GC in Detokenizer Manager") >= 2
 
 
-def test_penalties_count_the_tokens_from_before_the_cut(worker):
-    body, active = streamed(COMMON | PENALISED), worker.armed()["id"]
-    whole, *runs = asyncio.run(cut_and_continued(worker, active, route(body), body, alone=True))
+def test_penalties_count_the_tokens_from_before_the_cut(shared):
+    body, active = streamed(COMMON | PENALISED), shared.armed()["id"]
+    whole, *runs = asyncio.run(cut_and_continued(shared, active, route(body), body, alone=True))
     for events in runs:
         assert assemble(events) == assemble(whole)
-    plain = worker.json(route(body), COMMON | {"prompt": body["prompt"]}, headers=AUTH)
+    plain = shared.json(route(body), COMMON | REPETITIVE, headers=AUTH)
     assert plain["choices"][0]["text"] != assemble(whole)["choices"][0]["content"]
 
 
-def test_the_generate_route_is_continued_too(worker, engine):
-    if engine.name != "sglang":
-        pytest.skip("only SGLang has /generate")
+@pytest.mark.sglang
+def test_the_generate_route_is_continued_too(shared):
     body = {"text": STORY, "stream": True, "return_logprob": True}
     body["sampling_params"] = {"temperature": 0, "max_new_tokens": 12}
     whole, *runs = asyncio.run(
-        cut_and_continued(worker, worker.armed()["id"], "/generate", body, everywhere=True)
+        cut_and_continued(shared, shared.armed()["id"], "/generate", body, everywhere=True)
     )
     assert len(runs) >= 4
 
@@ -220,39 +191,42 @@ def test_the_generate_route_is_continued_too(worker, engine):
         assert lengths == sorted(set(lengths))
 
 
+@pytest.mark.kills
 @pytest.mark.parametrize(
     "victim", ["device process", pytest.param("API server", marks=pytest.mark.extended)]
 )
-def test_every_kind_of_request_survives_a_kill(worker, bodies, stock, victim):
-    old = worker.armed()
+def test_every_kind_of_request_survives_a_kill(shared, bodies, expected, victim):
+    old = shared.armed()
     prompt = f"{victim}: {STORY * 16}"
     for salt in ("a", "a"):
-        hits = cached_tokens(worker, prompt, cache_salt=salt)
+        hits = cached_tokens(shared, prompt, cache_salt=salt)
     first_tokens = {key: body | {"max_tokens": 1, "min_tokens": 0} for key, body in bodies.items()}
-    ask_all(worker.url, first_tokens)  # compiles the grammars, so that all requests begin together
+    ask_all(shared.url, first_tokens)  # compiles the grammars, so that all requests begin together
     continued = 'shadow_engine_requests_carried_total{how="continued"}'
-    before = worker.metrics()[continued]
+    before = shared.metrics()[continued]
     pid = old["device_pids"][0] if victim == "device process" else old["pids"][1]
 
-    results = ask_all(worker.url, bodies, lambda: os.kill(pid, signal.SIGKILL))
+    with shared.slowed():
+        results = ask_all(shared.url, bodies, lambda: os.kill(pid, signal.SIGKILL))
 
     for key, events in results.items():
-        assert_same(assemble(events), stock[key], key)
-        assert len({(event["id"]) for event in events}) <= len(stock[key]["choices"]), key
+        assert_same(assemble(events), expected[key], key)
+        assert len({(event["id"]) for event in events}) <= len(expected[key]["choices"]), key
     assert len({(event["id"], event["created"]) for event in results["plain", True]}) == 1
-    assert worker.metrics()[continued] - before >= len(bodies) // 2
-    assert (worker.last_failover()["from"], worker.last_failover()["cache"]) == (old["id"], "kept")
-    assert cached_tokens(worker, prompt, cache_salt="a") == hits > 100
-    assert cached_tokens(worker, prompt, cache_salt="b") == 0
+    assert shared.metrics()[continued] - before >= len(bodies) // 2
+    assert (shared.last_failover()["from"], shared.last_failover()["cache"]) == (old["id"], "kept")
+    assert cached_tokens(shared, prompt, cache_salt="a") == hits > 100
+    assert cached_tokens(shared, prompt, cache_salt="b") == 0
     wait_for(lambda: not any(map(is_alive, old["pids"])))
 
 
-def test_a_flushed_cache_stays_flushed_through_a_drill(worker, engine):
-    worker.armed()
-    assert answers(f"{worker.url}/health")
-    assert request(f"{worker.url}/v1/models").status == 401
-    assert [cached_tokens(worker, "flushed " + STORY * 6) > 0 for _ in range(2)] == [False, True]
-    wait_for(lambda: request(worker.url + engine.flush, b"", AUTH).status == 200)
-    result = cli("drill", "--dir", worker.folder, "--streams", 2)
+@pytest.mark.kills
+def test_a_flushed_cache_stays_flushed_through_a_drill(shared, engine):
+    shared.armed()
+    assert answers(f"{shared.url}/health")
+    assert request(f"{shared.url}/v1/models").status == 401
+    assert [cached_tokens(shared, "flushed " + STORY * 6) > 0 for _ in range(2)] == [False, True]
+    wait_for(lambda: request(shared.url + engine.flush, b"", AUTH).status == 200)
+    result = cli("drill", "--dir", shared.folder, "--streams", 2)
     assert result.returncode == 0 and "Failed requests: 0 of 3" in result.stdout, result
-    assert cached_tokens(worker, "flushed " + STORY * 6) == 0
+    assert cached_tokens(shared, "flushed " + STORY * 6) == 0

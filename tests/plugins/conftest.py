@@ -1,0 +1,80 @@
+"""Real engines are slow to start, so each has one stock server and one worker for a whole run.
+
+A test that takes `engine`, `stock` or `shared` runs once for each engine, unless it is marked
+`vllm` or `sglang`. Every takeover costs another start, so a case should join one that exists. A
+test that does cause one on the shared worker is marked `kills`, and runs after those that do not.
+"""
+
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.plugins.setups import ENGINES, RealWorker, Stock
+
+NAMES = [engine.name for engine in ENGINES]
+
+
+def runs_for_each_engine(test):
+    return test.path.parent == Path(__file__).parent and "engine" in test.fixturenames
+
+
+def pytest_generate_tests(metafunc):
+    if runs_for_each_engine(metafunc.definition):
+        named = [e for e in ENGINES if metafunc.definition.get_closest_marker(e.name)]
+        cases = [pytest.param(e, id=e.name, marks=getattr(pytest.mark, e.name)) for e in ENGINES]
+        cases = [case for case in cases if not named or case.values[0] in named]
+        metafunc.parametrize("engine", cases, indirect=True, scope="session")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    def turn(item):
+        if not runs_for_each_engine(item):
+            return -1, False
+        kills = item.get_closest_marker("kills") is not None
+        return NAMES.index(item.callspec.params["engine"].name), kills
+
+    items.sort(key=turn)
+
+
+@pytest.fixture(scope="session")
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def running(engine, tmp_path_factory):
+    """The shared worker, armed or not."""
+    worker = RealWorker(engine.command(), tmp_path_factory.mktemp("w"), dict(engine.env))
+    yield worker
+    assert worker.stop(signal.SIGTERM) == 0
+
+
+@pytest.fixture(scope="session")
+def stock(engine, running, tmp_path_factory):
+    """The shared worker's command without a shadow. The two start side by side."""
+    server = Stock(engine.command(), tmp_path_factory.mktemp("s"), dict(engine.env))
+    try:
+        yield server.up()
+    finally:
+        server.stop()
+
+
+@pytest.fixture
+def shared(running):
+    """The shared worker, serving. Requests need `setups.AUTH`."""
+    running.wait_for_role("active")
+    yield running
+    print(running.log[-20000:])
+
+
+@pytest.fixture
+def serve(started, tmp_path):
+    """Starts a worker of the test's own, for options that the shared one cannot have."""
+
+    def serve(*command, **options):
+        started.append(RealWorker(command, tmp_path / f"w{len(started)}", **options))
+        return started[-1]
+
+    return serve
