@@ -82,15 +82,14 @@ def cached_tokens(worker, prompt, **fields):
     return (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
 
 
-def test_the_requests_exercise_what_they_are_named_for(expected):
+def test_the_requests_exercise_what_they_are_named_for(engine, expected):
     def first(name):
         return expected[name, True]["choices"][0]
 
     assert (first("plain")["finish"], first("stop string")["finish"]) == ("length", "stop")
-    assert (
-        first("least tokens")["finish"] == "stop"
-        and expected["least tokens", True]["usage"][1] > 13
-    )
+    if engine.name == "vllm":  # SGLang's minimum holds back only the end token
+        assert first("least tokens")["finish"] == "stop"
+        assert expected["least tokens", True]["usage"][1] >= 14
     assert first("split characters")["content"] == "🦊狐🌊 ünï 灯台🕯"
     assert json.loads(expected["schema", False]["choices"][0]["content"]).keys() == {
         *SCHEMA["required"]
