@@ -11,11 +11,12 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable
 
-import shadow_plugins
+from shadow_core.base.allocator import check_allocator
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.processes import Child, module_command
-from shadow_core.in_engine import launch
 from shadow_core.pages.backend import HOST, PAGE, open_backend
+
+PLUGINS = "shadow_plugins"
 
 
 async def _kernel() -> str:
@@ -31,7 +32,7 @@ async def _kernel() -> str:
 
 
 async def _allocator() -> str:
-    launch.check_allocator()
+    check_allocator()
     return "no setting keeps weights out of shared pages"
 
 
@@ -46,7 +47,7 @@ async def _memory(device: str) -> str:
 async def _engine(plugin: str) -> str:
     """In a process of its own, since engines print, crash and disagree when imported."""
     process = await asyncio.create_subprocess_exec(
-        *module_command(__name__, plugin), stdout=-1, stderr=-2
+        *module_command("shadow_core.in_engine.check", f"{PLUGINS}.{plugin}"), stdout=-1, stderr=-2
     )
     output = (await process.communicate())[0].decode(errors="replace").strip().splitlines()
     verdicts = [line.removeprefix("verdict: ") for line in output if line.startswith("verdict: ")]
@@ -56,7 +57,7 @@ async def _engine(plugin: str) -> str:
 
 
 def _is_installed(plugin: str) -> bool:
-    name = importlib.import_module(f"shadow_plugins.{plugin}").DISTRIBUTION
+    name = importlib.import_module(f"{PLUGINS}.{plugin}").DISTRIBUTION
     return any(importlib.metadata.distributions(name=name))
 
 
@@ -66,7 +67,8 @@ async def run(_: argparse.Namespace) -> int:
     checks: list[tuple[str, Callable[[], Awaitable[str]]]]
     checks = [("kernel", _kernel), ("allocator", _allocator)]
     checks += [("memory", functools.partial(_memory, gpu)) for gpu in visible_gpus() or [HOST]]
-    plugins = [module.name for module in pkgutil.iter_modules(shadow_plugins.__path__)]
+    folders = importlib.import_module(PLUGINS).__path__
+    plugins = [module.name for module in pkgutil.iter_modules(folders)]
     engines = list(filter(_is_installed, plugins))
     checks += [(plugin, functools.partial(_engine, plugin)) for plugin in engines]
     failed = not engines
@@ -79,18 +81,3 @@ async def run(_: argparse.Namespace) -> int:
     if not engines:
         print(f"FAIL  {'engine':10} none of {', '.join(plugins)} is installed for {sys.executable}")
     return int(failed)
-
-
-def _check_hooks(plugin: str) -> None:
-    try:
-        for module in ("command", "patches"):
-            hooks = importlib.import_module(f"shadow_plugins.{plugin}.{module}").HOOKS
-            hooks.check()
-    except ShadowError as error:
-        sys.exit(f"\nverdict: {error}")
-    warning = hooks.version_warning()
-    print(f"\nverdict: {hooks.engine} has every hook" + (f", but {warning}" if warning else ""))
-
-
-if __name__ == "__main__":
-    _check_hooks(sys.argv[1])

@@ -23,12 +23,15 @@ class Hook:
     """`wrapper(original, *args, **kwargs)` runs in place of a target, `module:Class.name`.
 
     Where an engine's versions differ, `target` lists the alternatives, parted by `|`.
+    A `one_object` hook leaves the class alone: the plugin puts it on an object, with `attach`.
     """
 
     target: str
     wrapper: Callable[..., Any]
     parameters: tuple[str, ...] = ()  # the target's first parameters, where we rely on them
     fires: bool = True  # whether every start must reach it
+    one_object: bool = False
+    applies: Callable[[], bool] = lambda: True  # whether this version of the engine needs it
 
     def places(self) -> list[tuple[str, str]]:
         return [(module, path) for module, path in (t.split(":") for t in self.target.split("|"))]
@@ -59,7 +62,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
-def after_import(module: str, callback: Callable[[ModuleType], None]) -> None:
+def _after_import(module: str, callback: Callable[[ModuleType], None]) -> None:
     """Call back now or once the module is imported, so that a process imports nothing extra."""
     if module in sys.modules:
         callback(sys.modules[module])
@@ -71,7 +74,9 @@ class Hooks:
     """One engine's hooks in one process."""
 
     def __init__(self, distribution: str, checked: Sequence[str], table: Sequence[Hook]) -> None:
-        self.distribution, self.checked, self.table = distribution, checked, table
+        self.distribution, self.checked = distribution, checked
+        self.table = [hook for hook in table if hook.applies()]
+        self._on_classes = [hook for hook in self.table if not hook.one_object]
         self.errors: list[ShadowError] = []  # they matter only once a shadow is asked for
         self.on_error: Callable[[ShadowError], None] = self.errors.append
         self._installed: set[str] = set()
@@ -92,17 +97,28 @@ class Hooks:
         return f"{self.engine} is untested; the hooks were checked against {checked}"
 
     def install(self) -> None:
-        for hook in self.table:
+        for hook in self._on_classes:
             for module, path in hook.places():
-                after_import(module, functools.partial(self._patch, hook, path))
+                _after_import(module, functools.partial(self._patch, hook, path))
 
-    def require(self, hook: Hook) -> None:
-        """Install a hook now, or name it."""
-        self._patch(hook, *self._locate(hook))
+    def attach(self, owner: object, wrapper: Callable[..., Any], *first: Any) -> None:
+        """Put the table's hook with this wrapper on an object: `wrapper(*first, original, ...)`."""
+        hook = next(hook for hook in self.table if hook.wrapper is wrapper)
+        names = (path.rpartition(".")[2] for _, path in hook.places())
+        if (name := next((name for name in names if hasattr(owner, name)), None)) is None:
+            raise ShadowError(self._missing(hook))
+        original, target, fired = getattr(owner, name), hook.target, self._fired
+
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            fired.add(target)
+            return wrapper(*first, original, *args, **kwargs)
+
+        setattr(owner, name, wrapped)
+        self._installed.add(target)
 
     def check(self) -> None:
         """Import every target, and name the first that is not what we rely on."""
-        for hook in self.table:
+        for hook in self._on_classes:
             self._locate(hook)
 
     def audit(self) -> dict[str, str | None]:
@@ -115,19 +131,20 @@ class Hooks:
                 return f"the hook on {hook.target} never fired in {self.engine}"
             return None
 
-        return {hook.target: problem(hook) for hook in self.table}
+        here = (h for h in self.table if not h.one_object or h.target in self._installed)
+        return {hook.target: problem(hook) for hook in here}
 
     def _missing(self, hook: Hook) -> str:
         return f"the hook target {hook.target} is missing from {self.engine}"
 
-    def _locate(self, hook: Hook) -> tuple[str, ModuleType]:
+    def _locate(self, hook: Hook) -> None:
         for name, path in hook.places():
             try:
                 module = importlib.import_module(name)
             except ImportError:
                 continue
             if self._resolve(hook, path, module):
-                return path, module
+                return
         raise ShadowError(self._missing(hook))
 
     def _resolve(self, hook: Hook, path: str, module: ModuleType) -> tuple[Any, str] | None:

@@ -13,20 +13,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shadow_core.in_engine import plugin
+from shadow_core.in_engine.hooks import Original
 from shadow_core.journal import token_slots
 from shadow_core.journal.rows import Changes, Journal, Units
 from shadow_core.journal.token_slots import Prefix, TokenSlots
+from shadow_plugins.sglang import versions
 
 PUBLISH_EVERY = 32  # tokens of a running request; a takeover recomputes fewer than this
 CLAIM_AHEAD = 8192
-# The trees that can be kept, and the method by which each takes in a finished request.
-_FINISH = {"RadixCache": "cache_finished_req", "UnifiedRadixCache": "checkpoint"}
 
 
 def unkeepable(scheduler: Any) -> str | None:
     tree, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
     kinds = type(tree).__name__, type(allocator).__name__
-    known = hasattr(tree, _FINISH.get(kinds[0], "")) and len(getattr(tree, "components", ())) <= 1
+    known = versions.is_plain_tree(tree)
     if not known or kinds[1] != "TokenToKVPoolAllocator" or tree.disable or allocator.need_sort:
         return f"only a plain radix cache with a page size of 1 is kept, not {' on '.join(kinds)}"
     if not scheduler.spec_algorithm.is_none():
@@ -36,15 +37,13 @@ def unkeepable(scheduler: Any) -> str | None:
 
 def give_key(request: Any) -> None:
     """Fold all that parts a new request's prefixes from others' into the journal's 128 bits."""
-    fields = vars(request)
-    if fields.get("bidir_prefix_len", -1) >= 0:
+    if versions.attends_ahead(request):
         return  # its KV depends on later tokens too, and it has a key of SGLang's making
-    parts = request.extra_key, fields.get("cache_salt")
+    parts = request.extra_key, versions.salt_of(request)
     if parts != (None, None):
         request.extra_key = hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
-    # From 1.0 the tree also keys on the identities of media, for which the journal has no room.
-    media = "media_prefix_identity" in fields and request.multimodal_inputs is not None
-    if not media and request.input_embeds is None and request.positional_embed_overrides is None:
+    embedded = request.input_embeds is not None or request.positional_embed_overrides is not None
+    if not (embedded or versions.is_keyed_on_media(request)):
         request.cache_salt, request.shadow_key = None, int(request.extra_key or "0", 16)
 
 
@@ -69,15 +68,12 @@ class SlotCache:
         self._quarantine: Any = ()
         self._forget()
         if unkeepable(scheduler) is None:
-            self._alloc, self._allocator.alloc = self._allocator.alloc, self._claim_and_alloc
-            self._reset, self._tree.reset = self._tree.reset, self._reset_both
-            self._flush = scheduler.flush_wrapper._flush_cache
-            scheduler.flush_wrapper._flush_cache = self._flush_unless_fenced
-            finish = _FINISH[type(self._tree).__name__]
-            self._finish = getattr(self._tree, finish)
-            setattr(self._tree, finish, self._copy_and_finish)
-            protected = self._tree.protected_size  # SGLang checks that every slot is accounted for
-            self._tree.protected_size = lambda: protected() + len(self._quarantine)
+            attach = plugin.hooks().attach
+            attach(self._allocator, SlotCache.claim_and_alloc, self)
+            attach(self._tree, SlotCache.reset_both, self)
+            attach(self._tree, SlotCache.copy_and_finish, self)
+            attach(self._tree, SlotCache.count_protected, self)
+            attach(scheduler.flush_wrapper, SlotCache.flush_unless_fenced, self)
 
     def _forget(self) -> None:
         self._slots = TokenSlots(self.units)
@@ -87,15 +83,19 @@ class SlotCache:
     def clear(self, lineage: str) -> bool:
         return bool(self._scheduler.is_fully_idle() and self._scheduler.flush_cache(False))
 
-    def _reset_both(self) -> None:
-        self._reset()
+    def count_protected(self, original: Original) -> int:
+        """SGLang checks that every slot is accounted for."""
+        return int(original()) + len(self._quarantine)
+
+    def reset_both(self, original: Original) -> None:
+        original()
         self._forget()
         if self.journal is not None:
             self.journal.forget()
 
-    def _flush_unless_fenced(self, *args: Any, **kwargs: Any) -> bool:
+    def flush_unless_fenced(self, original: Original, *args: Any, **kwargs: Any) -> bool:
         """A flush frees every slot, so it is refused, as when busy, while some are hot."""
-        return not len(self._quarantine) and bool(self._flush(*args, **kwargs))
+        return not len(self._quarantine) and bool(original(*args, **kwargs))
 
     def follow(self, changes: Changes) -> None:
         self._slots.follow(changes)
@@ -131,13 +131,13 @@ class SlotCache:
         self._scheduler.running_batch.batch_is_full = False
         self._quarantine = ()
 
-    def _claim_and_alloc(self, count: int) -> Any:
+    def claim_and_alloc(self, original: Original, count: int) -> Any:
         if self.journal is not None and count > self._ahead:
             ahead = min(CLAIM_AHEAD, self.units // 32)
             slots = self._allocator.free_pages[self._ahead : count + ahead].cpu().numpy()
             self._slots.claim(self.journal, slots)
             self._ahead += len(slots)
-        if (taken := self._alloc(count)) is not None:
+        if (taken := original(count)) is not None:
             self._ahead = max(self._ahead - count, 0)
         return taken
 
@@ -153,10 +153,10 @@ class SlotCache:
                 self._copy(request)
         self._lengths = {}
 
-    def _copy_and_finish(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+    def copy_and_finish(self, original: Original, request: Any, *args: Any, **kwargs: Any) -> Any:
         if request.finished():
             self._copy(request)
-        return self._finish(request, *args, **kwargs)
+        return original(request, *args, **kwargs)
 
     def _copy(self, request: Any) -> None:
         import torch
@@ -170,8 +170,7 @@ class SlotCache:
         start = max(copied - 1, 0) if retractions == request.retraction_count else 0
         request.shadow_copied = request.retraction_count, end
         request.shadow_due = generated + PUBLISH_EVERY
-        index = (request if "req_pool_idx" in vars(request) else request.kv).req_pool_idx
-        row = self._tree.req_to_token_pool.req_to_token[index, start:end]
+        row = self._tree.req_to_token_pool.req_to_token[versions.row_of(request), start:end]
         slots, done = row.to("cpu", non_blocking=True, copy=True), None
         if row.is_cuda:
             (done := torch.cuda.Event()).record()

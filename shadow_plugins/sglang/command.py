@@ -6,9 +6,8 @@ from typing import Any
 
 from shadow_core.base import settings
 from shadow_core.base.settings import IN_ENGINE_VARIABLE, Listen, Options
-from shadow_core.in_engine.hooks import Hook, Hooks, Original, after_import
-
-CHECKED = ("0.5.17", "1.0.1")
+from shadow_core.in_engine import plugin
+from shadow_core.in_engine.hooks import Original
 
 _SWITCHES = """
     grpc_mode smg_grpc_mode grpc_port enable_http2 use_ray encoder_only language_only
@@ -38,18 +37,17 @@ def unsupported(args: argparse.Namespace) -> dict[str, Any]:
     return found
 
 
-def _add_flags(original: Original, parser: argparse.ArgumentParser) -> Any:
+def add_flags(original: Original, parser: argparse.ArgumentParser) -> Any:
     result = original(parser)
-    settings.add_flags(parser, HOOKS.errors)
+    settings.add_flags(parser, plugin.hooks().errors)
     return result
 
 
-def _read_flags(original: Original, cls: Any, args: argparse.Namespace) -> Any:
+def read_flags(original: Original, cls: Any, args: argparse.Namespace) -> Any:
     if IN_ENGINE_VARIABLE in os.environ:
         # The public address and its TLS are the gateway's, and the keeper does the warm-up.
         args.skip_server_warmup, args.enable_ssl_refresh = True, False
         args.ssl_keyfile = args.ssl_certfile = args.ssl_ca_certs = args.ssl_keyfile_password = None
-        after_import("sglang.srt.entrypoints.http_server", _skip_freezing)
         from shadow_core.in_engine import keeper_link
 
         with keeper_link.connect().explain("SGLang"):
@@ -58,11 +56,6 @@ def _read_flags(original: Original, cls: Any, args: argparse.Namespace) -> Any:
         if options := Options.from_flags(args):
             _become_worker(args, options)
     return original(cls, args)
-
-
-def _skip_freezing(http_server: Any) -> None:
-    """1.0 asks for it on the public address, where the active engine would get the request."""
-    http_server._freeze_gc_after_server_warmup = lambda *_, **__: None
 
 
 def _become_worker(args: argparse.Namespace, options: Options) -> None:
@@ -78,14 +71,4 @@ def _become_worker(args: argparse.Namespace, options: Options) -> None:
         ca_certs=args.ssl_ca_certs,
         refresh_certs=args.enable_ssl_refresh,
     )
-    launch.become_worker(HOOKS, options, listen, args.api_key, args.admin_api_key)
-
-
-HOOKS = Hooks(
-    "sglang",
-    CHECKED,
-    [
-        Hook("sglang.srt.server_args:ServerArgs.add_cli_args", _add_flags),
-        Hook("sglang.srt.server_args:ServerArgs.from_cli_args", _read_flags),
-    ],
-)
+    launch.become_worker(plugin.checked(), options, listen, args.api_key, args.admin_api_key)

@@ -1,42 +1,41 @@
-"""Every hook inside an SGLang engine. `command.CHECKED` has the versions they were checked against.
+"""All that we patch in SGLang.
 
-They do not go through SGLang's own registry, which logs a hook that fails and goes on.
+The hooks do not go through SGLang's own registry, which logs a hook that fails and goes on.
 """
 
-from shadow_core.in_engine import process_groups
-from shadow_core.in_engine.hooks import Hook, Hooks
-from shadow_core.in_engine.keeper_link import guarded
-from shadow_core.in_engine.streams import frontend
-from shadow_core.in_engine.streams.changes import Change
-from shadow_plugins.sglang import command, resume, runner, scheduler, streams
-
-_REFUSED = """
-    /update_weights_from_disk /update_weights_from_tensor /update_weights_from_distributed
-    /update_weights_from_ipc /init_weights_update_group /update_weight_version /weights_checker
-    /release_memory_occupation /resume_memory_occupation /pause_generation /continue_generation
-    /load_lora_adapter_from_tensors /open_session /set_internal_state /add_external_corpus
-"""
-
-ROUTES = frontend.Routes(
-    continued={"/generate", "/v1/completions", "/v1/chat/completions"},
-    refused=set(_REFUSED.split()),
-    replayed={
-        "/load_lora_adapter": Change("lora_name"),
-        "/unload_lora_adapter": Change("lora_name", removes=True),
-    },
-)
+from shadow_core.in_engine.hooks import Hook
+from shadow_plugins.sglang import command, versions
 
 _MANAGER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 _RUNNER = "sglang.srt.model_executor.model_runner"
 _CACHE = "sglang.srt.mem_cache"
+_TREE = f"{_CACHE}.base_prefix_cache:BasePrefixCache"
 
-HOOKS = Hooks(
-    "sglang",
-    command.CHECKED,
-    [
+# Without the flag there are only these, and nothing that `table` imports is loaded.
+COMMAND_LINE = [
+    Hook("sglang.srt.server_args:ServerArgs.add_cli_args", command.add_flags),
+    Hook("sglang.srt.server_args:ServerArgs.from_cli_args", command.read_flags),
+]
+
+
+def table() -> list[Hook]:
+    from shadow_core.in_engine import process_groups
+    from shadow_core.in_engine.keeper_link import guarded
+    from shadow_core.in_engine.streams import frontend
+    from shadow_plugins.sglang import resume, scheduler, server, streams, worker
+    from shadow_plugins.sglang.cache import SlotCache
+
+    return [
+        *COMMAND_LINE,
         # The HTTP server.
-        frontend.hook(ROUTES),
+        frontend.hook(server.ROUTES),
+        Hook(
+            "sglang.srt.entrypoints.http_server:_freeze_gc_after_server_warmup",
+            versions.skip_freezing,
+            fires=False,
+            applies=versions.freezes_over_http,
+        ),
         Hook(f"{_MANAGER}.generate_request", streams.generate, ("self", "obj")),
         Hook(f"{_MANAGER}._tokenize_texts", streams.tokenize, ("self", "texts"), fires=False),
         Hook(f"{_MANAGER}._send_one_request", streams.send_one, ("self", "tokenized_obj")),
@@ -49,30 +48,58 @@ HOOKS = Hooks(
         Hook(f"{_SCHEDULER}.run_batch", scheduler.run_batch, ("self", "batch")),
         Hook(f"{_SCHEDULER}.process_batch_result", scheduler.finish_batch, ("self", "batch")),
         Hook(f"{_SCHEDULER}._add_request_to_queue", resume.restore_request, ("self", "req")),
+        Hook(
+            "sglang.srt.sampling.penaltylib.orchestrator:BatchedPenalizerOrchestrator.__init__",
+            resume.restore_penalties,
+            fires=False,
+            applies=versions.before_1_0,
+        ),
+        # Its cache, where that is kept.
+        Hook(
+            f"{_CACHE}.allocator.token:TokenToKVPoolAllocator.alloc",
+            SlotCache.claim_and_alloc,
+            fires=False,
+            one_object=True,
+        ),
+        Hook(versions.FINISH, SlotCache.copy_and_finish, fires=False, one_object=True),
+        Hook(f"{_TREE}.reset", SlotCache.reset_both, fires=False, one_object=True),
+        Hook(f"{_TREE}.protected_size", SlotCache.count_protected, fires=False, one_object=True),
+        Hook(
+            "sglang.srt.managers.scheduler_components.flush_wrapper"
+            ":SchedulerFlushWrapper._flush_cache",
+            SlotCache.flush_unless_fenced,
+            fires=False,
+            one_object=True,
+        ),
         # The model runner, in the scheduler's process.
         process_groups.HOOK,
-        Hook(f"{_RUNNER}:ModelRunner.__init__", runner.start),
-        Hook(f"{_RUNNER}:load_model_with_memory_saver", runner.load_model),
+        Hook(f"{_RUNNER}:ModelRunner.__init__", worker.start),
+        Hook(f"{_RUNNER}:load_model_with_memory_saver", worker.load_model),
         Hook(
             "sglang.srt.model_loader.loader:DefaultModelLoader.load_weights_and_postprocess",
-            runner.load_weights,
+            worker.load_weights,
             ("model",),
             fires=False,
         ),
         Hook(
+            "sglang.srt.models.llama:LlamaForCausalLM.load_weights",  # or any other model's
+            worker.read_checkpoint,
+            fires=False,
+            one_object=True,
+        ),
+        Hook(
             f"{_CACHE}.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
-            runner.kv_budget,
+            worker.kv_budget,
             ("self", "pre_model_load_memory"),
         ),
         Hook(
             f"{_CACHE}.memory_pool:MHATokenToKVPool._create_buffers_normal",
-            runner.allocate_kv,
+            worker.allocate_kv,
             fires=False,
         ),
         Hook(
             f"{_CACHE}.memory_pool:MLATokenToKVPool._create_buffers",
-            runner.allocate_kv,
+            worker.allocate_kv,
             fires=False,
         ),
-    ],
-)
+    ]

@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from shadow_core.in_engine.hooks import Hook, Original
+from shadow_core.in_engine.hooks import Original
+from shadow_plugins.sglang import versions
 from shadow_plugins.sglang.cache import give_key
 
 TOKENS = "shadow_engine_tokens"  # in a request's custom_params: what it has generated already
+
+overlapped = False  # whether a 0.5 scheduler runs a step ahead of its results
 
 
 def _tokens(request: Any) -> list[int]:
@@ -42,34 +45,8 @@ def _restore(scheduler: Any, request: Any, tokens: list[int]) -> None:
                 getattr(logprobs, f"output_{kind}_logprobs_{part}").extend([] for _ in tokens)
 
 
-def restore_penalties(scheduler: Any) -> None:
-    """In 0.5 a request's penalties start from nothing at each prefill. Later versions replay them.
-
-    With overlap scheduling, 0.5 counts each token a step late, starting from the prompt's last.
-    """
-    import torch
-
-    from shadow_plugins.sglang.patches import HOOKS
-
-    def prepare(original: Original, orchestrator: Any, *args: Any, **kwargs: Any) -> None:
-        original(orchestrator, *args, **kwargs)
-        for row, request in enumerate(orchestrator.reqs() if orchestrator.is_required else ()):
-            if not _tokens(request):
-                continue
-            history = list(request.output_ids)
-            if scheduler.enable_overlap:
-                history = [request.origin_input_ids[-1], *history[:-1]]
-            ids = torch.tensor(history, device=orchestrator.device)
-            for state in map(vars, orchestrator.penalizers.values()):
-                if (penalty := state.get("frequency_penalties")) is not None:
-                    counted = state["cumulated_frequency_penalties"][row]
-                    counted.index_add_(0, ids, penalty[row].expand(len(ids)))
-                for name in ("presence_penalties", "repetition_penalties"):
-                    if state.get(name) is not None:
-                        state[f"cumulated_{name}"][row, ids] = state[name][row]
-                if state.get("len_output_tokens") is not None:
-                    state["len_output_tokens"][row] = len(history)
-
-    if HOOKS.version.startswith("0."):
-        module = "sglang.srt.sampling.penaltylib.orchestrator"
-        HOOKS.require(Hook(f"{module}:BatchedPenalizerOrchestrator.__init__", prepare))
+def restore_penalties(original: Original, orchestrator: Any, *args: Any, **kwargs: Any) -> None:
+    original(orchestrator, *args, **kwargs)
+    for row, request in enumerate(orchestrator.reqs() if orchestrator.is_required else ()):
+        if _tokens(request):
+            versions.count_penalties(orchestrator, row, request, overlapped)

@@ -6,7 +6,7 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.in_engine import keeper_link
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.parking import CONTROL_ALLOWANCE, Parking
-from shadow_plugins.sglang import resume, runner
+from shadow_plugins.sglang import resume, versions, worker
 from shadow_plugins.sglang.cache import SlotCache, unkeepable
 
 _cache: SlotCache
@@ -19,15 +19,15 @@ def run_loop(original: Original, scheduler: Any) -> None:
 
     me = keeper_link.connect()
     with me.guard():
-        if not runner.rank.kv.size:
+        if not worker.rank.kv.size:
             raise ShadowError("SGLang made its KV cache in a way that our hooks do not cover")
-        runner.rank.defer_kv(unkeepable(scheduler))
-        resume.restore_penalties(scheduler)
+        worker.rank.defer_kv(unkeepable(scheduler))
+        resume.overlapped = versions.before_1_0() and scheduler.enable_overlap
         # This reaches the detokeniser, which runs no code of ours and would stall a takeover.
         scheduler.handle_freeze_gc(FreezeGCReq())
         _cache = SlotCache(scheduler)
         # The loop turns at least once a second by itself, so it needs no waking.
-        _parking = Parking(me, _cache, lambda: None, runner.rank.on_gpu)
+        _parking = Parking(me, _cache, lambda: None, worker.rank.on_gpu)
         original(scheduler)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import transcript
 from shadow_core.in_engine.streams.transcript import CannotContinue, Step, Transcript
+from shadow_plugins.sglang import versions
 from shadow_plugins.sglang.resume import TOKENS
 
 Output = dict[str, Any]
@@ -165,8 +166,7 @@ def generate(original: Original, manager: Any, request: Any, *args: Any, **kwarg
 async def tokenize(original: Original, manager: Any, texts: Any, *args: Any, **kwargs: Any) -> Any:
     record = transcript.current.get() if isinstance(texts, str) else None
     if record is not None and (tokens := record.recall(texts)):
-        masked = "return_special_tokens_mask" in original.__code__.co_varnames  # from 1.0
-        return (tokens, None, None) if masked else (tokens, None)
+        return versions.tokenized(original, tokens)
     result = await original(manager, texts, *args, **kwargs)
     if record is not None and all(part is None for part in result[1:]):
         record.remember(texts, result[0])

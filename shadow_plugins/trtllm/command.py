@@ -2,16 +2,15 @@
 
 import inspect
 import os
-import socket
 import sys
 from typing import Any
 
 from shadow_core.base import settings
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.settings import IN_ENGINE_VARIABLE, Listen, Options
-from shadow_core.in_engine.hooks import Hook, Hooks, Original
+from shadow_core.in_engine import plugin
+from shadow_core.in_engine.hooks import Original
 
-CHECKED = ()
 KEYS = ("shadow_engine", "shadow-engine")
 WARNING = "the TensorRT-LLM plugin is experimental, and has never run against TensorRT-LLM itself"
 
@@ -52,12 +51,14 @@ def unsupported(llm_args: dict[str, Any], server_args: dict[str, Any]) -> dict[s
     return found | {"moe_config.load_balancer": balancer}
 
 
-def _launch(original: Original, *args: Any, **kwargs: Any) -> Any:
+def launch_server(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     llm_args = call.arguments["llm_args"]
     values = [llm_args.pop(key) for key in KEYS if key in llm_args]
     if IN_ENGINE_VARIABLE in os.environ:
-        return _serve_privately(original, call)
+        from shadow_plugins.trtllm import server
+
+        return server.serve_privately(original, call)
     with settings.refusals():
         if len(values) > 1:
             raise ShadowError("the YAML has both shadow_engine and shadow-engine")
@@ -68,28 +69,10 @@ def _launch(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 def _become_worker(options: Options, arguments: dict[str, Any]) -> None:
     from shadow_core.in_engine import launch
-    from shadow_plugins.trtllm import patches
 
     print(f"shadow-engine: warning: {WARNING}", file=sys.stderr)
     settings.refuse(unsupported(arguments["llm_args"], arguments))
-    patches.HOOKS.check()
+    hooks = plugin.checked()
+    hooks.check()
     listen = Listen(arguments["host"], arguments["port"])
-    launch.become_worker(HOOKS, options, listen, api_key=None, parks_early=True)
-
-
-def _serve_privately(original: Original, call: inspect.BoundArguments) -> Any:
-    from shadow_core.in_engine import keeper_link
-
-    os.environ["TRTLLM_RESPONSES_API_DISABLE_STORE"] = "1"  # a takeover would lose the store
-    # It insists on binding a port, but never gets to listen on it.
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        call.arguments["host"], call.arguments["port"] = spare.getsockname()
-    with keeper_link.connect().explain("TensorRT-LLM"):
-        return original(*call.args, **call.kwargs)
-
-
-HOOKS = Hooks(
-    "tensorrt_llm",
-    CHECKED,
-    [Hook("tensorrt_llm.commands.serve:launch_server", _launch, ("host", "port", "llm_args"))],
-)
+    launch.become_worker(hooks, options, listen, api_key=None, parks_early=True)

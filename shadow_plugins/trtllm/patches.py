@@ -1,34 +1,44 @@
-"""Every hook inside a TensorRT-LLM engine. docs/engines.md has the source they were read from."""
+"""All that we patch in TensorRT-LLM."""
 
-from shadow_core.in_engine.hooks import Hook, Hooks
-from shadow_core.in_engine.keeper_link import guarded
-from shadow_core.in_engine.streams import frontend
-from shadow_plugins.trtllm import command, executor
-
-ROUTES = frontend.Routes(refused={"/release_memory", "/resume_memory", "/update_weights"})
+from shadow_core.in_engine.hooks import Hook
+from shadow_plugins.trtllm import command
 
 _EXECUTOR = "tensorrt_llm._torch.pyexecutor"
 
-HOOKS = Hooks(
-    "tensorrt_llm",
-    command.CHECKED,
-    [
-        frontend.hook(ROUTES),
+# Without the key there is only this, and nothing that `table` imports is loaded.
+COMMAND_LINE = [
+    Hook(
+        "tensorrt_llm.commands.serve:launch_server",
+        command.launch_server,
+        ("host", "port", "llm_args"),
+    ),
+]
+
+
+def table() -> list[Hook]:
+    from shadow_core.in_engine.keeper_link import guarded
+    from shadow_core.in_engine.streams import frontend
+    from shadow_plugins.trtllm import server, worker
+
+    return [
+        *COMMAND_LINE,
+        # The HTTP server.
+        frontend.hook(server.ROUTES),
+        # The worker.
         Hook("tensorrt_llm.executor.base_worker:BaseWorker.setup_engine", guarded, ("self",)),
         Hook(
             f"{_EXECUTOR}.model_loader:ModelLoader.load",
-            executor.load_model,
+            worker.load_model,
             ("self", "checkpoint_dir", "checkpoint_loader"),
         ),
         Hook(
             f"{_EXECUTOR}._util:KvCacheCreator._cal_max_memory",
-            executor.kv_budget,
+            worker.kv_budget,
             ("self", "peak_memory", "total_gpu_memory", "fraction", "allocated_bytes"),
         ),
         Hook(
             f"{_EXECUTOR}._util:KvCacheCreator.build_managers",
-            executor.build_kv,
+            worker.build_kv,
             ("self", "resources", "estimating_kv_cache"),
         ),
-    ],
-)
+    ]

@@ -39,8 +39,8 @@ class BlockCache:
 
     def _agree_on_hashes(self, lineage: str) -> None:
         """Some versions and algorithms seed their hashes at random in each process."""
+        import vllm.v1.core.kv_cache_utils as kv_cache_utils
         from vllm.utils.hashing import get_hash_fn_by_name
-        from vllm.v1.core import kv_cache_utils
 
         if self._pool.enable_caching and "PYTHONHASHSEED" not in os.environ:
             before = kv_cache_utils.NONE_HASH

@@ -6,9 +6,8 @@ from typing import Any
 
 from shadow_core.base import settings
 from shadow_core.base.settings import IN_ENGINE_VARIABLE, Listen, Options
-from shadow_core.in_engine.hooks import Hook, Hooks, Original
-
-CHECKED = ("0.26.0", "0.32.0", "0.35.0")
+from shadow_core.in_engine import plugin
+from shadow_core.in_engine.hooks import Original
 
 _SWITCHES = """
     grpc grpc_port headless enable_elastic_ep enable_eplb enable_fault_tolerance
@@ -38,14 +37,14 @@ def unsupported(args: argparse.Namespace) -> dict[str, Any]:
     return found
 
 
-def _add_flags(original: Original, parser: argparse.ArgumentParser, *args: Any) -> Any:
+def add_flags(original: Original, parser: argparse.ArgumentParser, *args: Any) -> Any:
     result = original(parser, *args)
     if parser.prog.endswith(" serve"):
-        settings.add_flags(parser, HOOKS.errors)
+        settings.add_flags(parser, plugin.hooks().errors)
     return result
 
 
-def _validate(original: Original, command: Any, args: argparse.Namespace) -> None:
+def validate(original: Original, command: Any, args: argparse.Namespace) -> None:
     original(command, args)
     if IN_ENGINE_VARIABLE in os.environ:
         if hasattr(args, "enable_extensible_kv_cache"):
@@ -72,14 +71,4 @@ def _become_worker(args: argparse.Namespace, options: Options) -> None:
         refresh_certs=args.enable_ssl_refresh,
     )
     keys = args.api_key or [os.environ.get("VLLM_API_KEY")]
-    launch.become_worker(HOOKS, options, listen, keys[0])
-
-
-HOOKS = Hooks(
-    "vllm",
-    CHECKED,
-    [
-        Hook("vllm.engine.arg_utils:EngineArgs.add_cli_args", _add_flags),
-        Hook("vllm.entrypoints.cli.serve:ServeSubcommand.validate", _validate),
-    ],
-)
+    launch.become_worker(plugin.checked(), options, listen, keys[0])

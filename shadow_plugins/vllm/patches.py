@@ -1,32 +1,49 @@
-"""Every hook inside a vLLM engine. `command.CHECKED` has the versions they were checked against."""
+"""All that we patch in vLLM."""
 
-from shadow_core.in_engine import process_groups
-from shadow_core.in_engine.hooks import Hook, Hooks
-from shadow_core.in_engine.keeper_link import guarded
-from shadow_core.in_engine.streams import frontend
-from shadow_plugins.vllm import command, resume, scheduler, server, streams, worker
+from shadow_core.in_engine.hooks import Hook
+from shadow_plugins.vllm import command, versions
 
 _CORE = "vllm.v1.engine.core"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _POOL = "vllm.v1.core.block_pool:BlockPool"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
-_WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
 _LOADERS = "vllm.model_executor.model_loader"
-_OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
+_OUTPUTS = "vllm.v1.engine.output_processor"
 
-HOOKS = Hooks(
-    "vllm",
-    command.CHECKED,
-    [
+# Without the flag there are only these, and nothing that `table` imports is loaded.
+COMMAND_LINE = [
+    Hook("vllm.engine.arg_utils:EngineArgs.add_cli_args", command.add_flags),
+    Hook("vllm.entrypoints.cli.serve:ServeSubcommand.validate", command.validate),
+]
+
+
+def table() -> list[Hook]:
+    from shadow_core.in_engine import process_groups
+    from shadow_core.in_engine.keeper_link import guarded
+    from shadow_core.in_engine.streams import frontend
+    from shadow_plugins.vllm import resume, scheduler, server, streams, worker
+
+    return [
+        *COMMAND_LINE,
         # The API server.
         Hook("vllm.entrypoints.cli.serve:run_server", server.run_server),
         frontend.hook(server.ROUTES),
         Hook("vllm.renderers.base:BaseRenderer.__init__", streams.make_renderer),
+        Hook(versions.TOKENIZE, streams.tokenize, fires=False, one_object=True),
         Hook("vllm.v1.engine.async_llm:AsyncLLM.generate", streams.generate, fires=False),
         Hook("vllm.v1.engine.async_llm:AsyncLLM.add_request", streams.add_request),
         Hook("vllm.v1.engine.core_client:AsyncMPClient.add_request_async", streams.submit),
-        Hook(f"{_OUTPUTS}.process_outputs", streams.record, ("self", "engine_core_outputs")),
-        Hook(f"{_OUTPUTS}.propagate_error", server.propagate_error, fires=False),
+        Hook(
+            f"{_OUTPUTS}:OutputProcessor.process_outputs",
+            streams.record,
+            ("self", "engine_core_outputs"),
+        ),
+        Hook(f"{_OUTPUTS}:OutputProcessor.propagate_error", server.propagate_error, fires=False),
+        Hook(
+            f"{_OUTPUTS}:RequestOutputCollector.get_nowait",
+            streams.replayed_first,
+            one_object=True,
+        ),
         # The engine core.
         Hook(f"{_CORE}:EngineCore._initialize_kv_caches", guarded),
         Hook(f"{_CORE}:EngineCoreProc.run_busy_loop", scheduler.run_loop),
@@ -36,13 +53,7 @@ HOOKS = Hooks(
         Hook(
             f"{_SCHEDULER}.update_from_output", scheduler.finish_step, ("self", "scheduler_output")
         ),
-        Hook(
-            f"{_SCHEDULER}._try_promote_blocked_waiting_request"
-            f"|{_SCHEDULER}._handle_blocked_waiting_request",
-            resume.restore_grammar,
-            ("self", "request"),
-            fires=False,
-        ),
+        Hook(versions.GRAMMAR_READY, resume.restore_grammar, ("self", "request"), fires=False),
         Hook(f"{_POOL}.get_new_blocks", scheduler.get_new_blocks, fires=False),
         Hook(
             f"{_POOL}._insert_block_hash",
@@ -53,7 +64,7 @@ HOOKS = Hooks(
         Hook(f"{_POOL}.reset_prefix_cache", scheduler.reset, fires=False),
         # Each rank's worker.
         process_groups.HOOK,
-        Hook(f"{_WRAPPER}.init_device", worker.init_device),
+        Hook("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", worker.init_device),
         Hook("vllm.v1.worker.gpu_worker:request_memory", worker.request_memory, fires=False),
         Hook(f"{_LOADERS}.base_loader:BaseModelLoader.load_model", worker.load_model),
         Hook(
@@ -62,8 +73,16 @@ HOOKS = Hooks(
             ("self", "model", "model_config"),
             fires=False,
         ),
+        Hook(
+            f"{_WORKER}.determine_available_memory", worker.kv_budget, fires=False, one_object=True
+        ),
         Hook(f"{_WORKER}.initialize_from_config", worker.allocate_kv, ("self", "kv_cache_config")),
         Hook(f"{_WORKER}.execute_model", guarded),
         Hook(f"{_WORKER}.sample_tokens", guarded, fires=False),
-    ],
-)
+        Hook(
+            "vllm.v1.worker.gpu_input_batch:CachedRequestState.__init__",
+            resume.restore_runner_state,
+            fires=False,
+            applies=versions.has_first_runner,
+        ),
+    ]

@@ -4,6 +4,7 @@ from typing import Any
 
 from shadow_core.base.errors import ShadowError
 from shadow_core.in_engine.hooks import Original
+from shadow_plugins.vllm import versions
 
 TOKENS = "shadow_engine_tokens"  # in a request's extra_args: what it has generated already
 
@@ -29,24 +30,9 @@ def restore_grammar(original: Original, scheduler: Any, request: Any) -> Any:
     ready = original(scheduler, request)
     if ready and request.use_structured_output and not request.num_output_tokens:
         for token in _tokens(request.sampling_params):
-            if not _advance(scheduler.structured_output_manager, request, token):
+            if not versions.advance_grammar(scheduler.structured_output_manager, request, token):
                 raise ShadowError("a continued request's grammar rejects its own tokens")
     return ready
-
-
-def _advance(manager: Any, request: Any, token: int) -> bool:
-    if hasattr(manager, "accept_tokens"):
-        request.append_output_token_ids(token)
-        return bool(manager.accept_tokens(request, [token]))
-    manager.should_fill_bitmask(request)  # 0.26: this notes whether the prompt ended the reasoning
-    request.num_computed_tokens = request.num_tokens  # and this tells it which token is new
-    request.append_output_token_ids(token)
-    tokens = manager.should_advance(request) and manager.trim_reasoning_for_advance(
-        request, [token]
-    )
-    request.num_computed_tokens = 0
-    grammar = request.structured_output_request.grammar
-    return not tokens or bool(grammar.accept_tokens(request.request_id, tokens))
 
 
 def restore_runner_state(original: Original, state: Any, *args: Any, **kwargs: Any) -> None:

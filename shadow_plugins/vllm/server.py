@@ -1,5 +1,6 @@
 """The API server's start, its routes, and ending the engine at its first fatal error."""
 
+import argparse
 from typing import Any
 
 from shadow_core.in_engine import keeper_link
@@ -24,7 +25,7 @@ ROUTES = frontend.Routes(
 )
 
 
-async def run_server(original: Original, args: Any, **options: Any) -> None:
+async def run_server(original: Original, args: argparse.Namespace, **options: Any) -> None:
     me = keeper_link.connect()
     # The public address and its TLS are the gateway's.
     args.uds = me.folder.http_socket(me.engine)

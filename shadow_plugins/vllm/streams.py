@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from shadow_core.in_engine import plugin
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import transcript
 from shadow_core.in_engine.streams.transcript import CannotContinue, Step, Transcript
+from shadow_plugins.vllm import versions
 from shadow_plugins.vllm.resume import TOKENS
 
-CONTEXT = 32  # tokens before a token that can affect its text
 _UNNOTED = ("routed_experts", "new_sampling_mask", "prompt_token_id_logprobs", "error")
 
 
@@ -84,25 +85,20 @@ _sequences: dict[str, tuple[Call, int]] = {}
 
 def make_renderer(original: Original, renderer: Any, *args: Any, **kwargs: Any) -> None:
     original(renderer, *args, **kwargs)
-    flagged = hasattr(renderer, "_tokenize_text_prompt_async")  # 0.35 adds "was it truncated"
-    name = "_tokenize_text_prompt_async" if flagged else "_tokenize_prompt_async"
-    tokenize = getattr(renderer, name)
+    plugin.hooks().attach(renderer, tokenize, renderer)
 
-    def result_of(tokens: list[int], prompt: Any) -> Any:
-        built = renderer._build_tokens_prompt(tokens, prompt)
-        return (built, False) if flagged else built
 
-    async def through_notes(prompt: Any, params: Any) -> Any:
-        record = transcript.current.get()
-        if record is not None and (tokens := record.recall(prompt["prompt"])):
-            return result_of(tokens, prompt)
-        result = await tokenize(prompt, params)
-        tokens = (result[0] if flagged else result)["prompt_token_ids"]
-        if record is not None and result == result_of(tokens, prompt):
-            record.remember(prompt["prompt"], tokens)
-        return result
+async def tokenize(renderer: Any, original: Original, prompt: Any, params: Any) -> Any:
+    def result_of(tokens: list[int]) -> Any:
+        return versions.tokenized(renderer, renderer._build_tokens_prompt(tokens, prompt))
 
-    setattr(renderer, name, through_notes)
+    record = transcript.current.get()
+    if record is not None and (tokens := record.recall(prompt["prompt"])):
+        return result_of(tokens)
+    result = await original(prompt, params)
+    if record is not None and result == result_of(versions.tokens_of(result)):
+        record.remember(prompt["prompt"], versions.tokens_of(result))
+    return result
 
 
 def generate(original: Original, llm: Any, *args: Any, **kwargs: Any) -> Any:
@@ -169,7 +165,7 @@ def _replay(call: Call, processor: Any, queue: Any, requests: dict[int, Any]) ->
     if any(step.get("prompt", prompt) != prompt for steps in past for step in steps):
         raise CannotContinue
     for request in requests.values():
-        _shorten_context(processor.request_states[request.request_id].detokenizer, request)
+        versions.shorten_context(processor.request_states[request.request_id].detokenizer, request)
     keeps_stats = processor.request_states[requests[0].request_id].stats is not None
     outputs: deque[Any] = deque()
     for steps in past:
@@ -181,23 +177,15 @@ def _replay(call: Call, processor: Any, queue: Any, requests: dict[int, Any]) ->
         if call.streamed and (output := queue.get_nowait()) is not None:
             outputs.append(output)
     call.replayed = len(outputs)
-
-    def replayed_first() -> Any:
-        if len(outputs) == 1:
-            del queue.get_nowait
-        return outputs.popleft()
-
     if outputs:
-        queue.get_nowait = replayed_first
+        plugin.hooks().attach(queue, replayed_first, queue, outputs)
     return generated
 
 
-def _shorten_context(detokenizer: Any, request: Any) -> None:
-    """Before 0.35 the first token's text costs two decodings of the whole prompt."""
-    if hasattr(detokenizer, "stream") and len(request.prompt_token_ids or ()) > CONTEXT:
-        tail, skip = list(request.prompt_token_ids[-CONTEXT:]), detokenizer.skip_special_tokens
-        if detokenizer.tokenizer.decode(tail, skip):
-            detokenizer.stream = type(detokenizer.stream)(ids=tail, skip_special_tokens=skip)
+def replayed_first(queue: Any, outputs: deque[Any], _original: Original) -> Any:
+    if len(outputs) == 1:
+        del queue.get_nowait
+    return outputs.popleft()
 
 
 def _rebuild(request_id: str, step: Step) -> Any:

@@ -1,12 +1,12 @@
 """Each rank's weights and KV memory."""
 
 import copy
-import functools
 from typing import TYPE_CHECKING, Any
 
 from shadow_core.base.errors import ShadowError
-from shadow_core.in_engine import keeper_link
-from shadow_core.in_engine.hooks import Hook, Original
+from shadow_core.in_engine import keeper_link, plugin
+from shadow_core.in_engine.hooks import Original
+from shadow_plugins.vllm import versions
 
 if TYPE_CHECKING:
     from shadow_core.in_engine.memory.rank import Rank
@@ -19,11 +19,10 @@ _rank: "Rank"
 
 def _fingerprint(config: Any) -> dict[str, Any]:
     from shadow_core.in_engine.memory.rank import checkpoint_stamp
-    from shadow_plugins.vllm.patches import HOOKS
 
     model, cache, draft = config.model_config, config.cache_config, config.speculative_config
     return {
-        "engine": HOOKS.engine,
+        "engine": plugin.hooks().engine,
         "model": model.model,
         "revision": getattr(model.hf_config, "_commit_hash", None) or model.revision,
         "checkpoint": checkpoint_stamp(model.model),
@@ -48,8 +47,6 @@ def init_device(original: Original, wrapper: Any) -> None:
 
     from shadow_core.in_engine.memory.rank import Rank
     from shadow_core.in_engine.memory.tensors import device_name
-    from shadow_plugins.vllm import resume
-    from shadow_plugins.vllm.patches import HOOKS
 
     worker, me = wrapper.worker, keeper_link.connect()
     with me.guard():
@@ -65,12 +62,7 @@ def init_device(original: Original, wrapper: Any) -> None:
         original(wrapper)
         if device_name(worker.device) != _rank.device:
             raise ShadowError(f"vLLM chose {worker.device}, but our pages are on {device}")
-        worker.determine_available_memory = functools.partial(
-            _kv_budget, worker, worker.determine_available_memory
-        )
-        if not getattr(worker, "use_v2_model_runner", True):
-            target = "vllm.v1.worker.gpu_input_batch:CachedRequestState.__init__"
-            HOOKS.require(Hook(target, resume.restore_runner_state))
+        plugin.hooks().attach(worker, kv_budget, worker)
 
 
 def request_memory(original: Original, snapshot: Any, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +86,7 @@ def load_weights(original: Original, loader: Any, model: Any, model_config: Any)
     _rank.read_checkpoint(lambda: original(loader, model, model_config), only_copies=plain)
 
 
-def _kv_budget(worker: Any, measure: Original) -> int:
+def kv_budget(worker: Any, measure: Original) -> int:
     config = worker.cache_config
     budget = _rank.kv_budget(measure, fixed=bool(config.kv_cache_memory_bytes))
     if not _rank.first:
@@ -106,15 +98,9 @@ def _kv_budget(worker: Any, measure: Original) -> int:
 def _unkeepable(kv_cache_config: Any) -> str | None:
     kinds, block_sizes = set(), set()
     for group in kv_cache_config.kv_cache_groups:
-        if hasattr(group, "manager_config"):  # 0.35
-            kinds.add(group.manager_config.manager_cls.__name__.removesuffix("Manager"))
-            block_sizes.add(group.block_size)
-            continue
-        for spec in getattr(
-            group.kv_cache_spec, "kv_cache_specs", {0: group.kv_cache_spec}
-        ).values():
-            kinds.add(type(spec).__name__.removesuffix("Spec"))
-            block_sizes.add(spec.block_size)
+        for kind, block_size in versions.caches_of(group):
+            kinds.add(kind)
+            block_sizes.add(block_size)
     if others := sorted(kinds - _KEEPABLE):
         return f"a cache of kind {', '.join(others)} cannot be kept safely"
     if len(block_sizes) > 1:

@@ -109,14 +109,18 @@ def test_what_cannot_work_is_refused(spawn, tmp_path, config, said):
     [
         ("def build_managers", "def build", "KvCacheCreator.build_managers is missing from"),
         ("fraction, allocated_bytes)", "fraction)", "_cal_max_memory takes (self, peak_memory,"),
+        ("_kv_cache_config", "_kv", "KvCacheCreator._kv_cache_config is missing from"),
     ],
 )
-def test_a_changed_hook_is_named_at_start_and_by_doctor(spawn, tmp_path, old, new, said):
+def test_a_changed_hook_or_attribute_is_named_at_start_and_by_doctor(
+    spawn, tmp_path, old, new, said
+):
     package = shutil.copytree(STANDIN, tmp_path / "changed")
     source = package / "tensorrt_llm/_torch/pyexecutor/_util.py"
     source.write_text(source.read_text().replace(old, new))
     worker = Served(spawn, tmp_path, "shadow_engine: True", package=package)
-    doctor = spawn(with_torch(), "-m", "shadow_core.cli.doctor", "trtllm", env=standin_env(package))
+    check = "-m", "shadow_core.in_engine.check", "shadow_plugins.trtllm"  # what doctor runs
+    doctor = spawn(with_torch(), *check, env=standin_env(package))
     for process in (worker.server, doctor):
         assert process.process.wait(120) != 0
         assert said in process.log and "tensorrt_llm 0+standin" in process.log

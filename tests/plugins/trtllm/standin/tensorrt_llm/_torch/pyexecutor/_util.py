@@ -1,6 +1,6 @@
-from types import SimpleNamespace
-
 import torch
+
+from tensorrt_llm.llmapi.llm_args import KvCacheConfig
 
 TRIAL = 1 << 20
 
@@ -8,7 +8,7 @@ TRIAL = 1 << 20
 class KvCacheCreator:
     def __init__(self, model):
         self.device = model.head.weight.device
-        self._kv_cache_config = SimpleNamespace(max_gpu_total_bytes=0)
+        self._kv_cache_config = KvCacheConfig()
 
     def build_managers(self, resources, estimating_kv_cache=False):
         size = TRIAL if estimating_kv_cache else self._kv_cache_config.max_gpu_total_bytes

@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from shadow_core.base.errors import ShadowError
-from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine import keeper_link, plugin
 from shadow_core.in_engine.hooks import Original
 
 if TYPE_CHECKING:
@@ -19,9 +19,8 @@ def _join(loader: Any, checkpoint: str) -> "Rank":
 
     from shadow_core.in_engine.memory.rank import Rank, checkpoint_stamp
     from shadow_core.in_engine.memory.tensors import device_name
-    from shadow_plugins.trtllm.patches import HOOKS
 
-    fingerprint = {"engine": HOOKS.engine, "model": checkpoint}
+    fingerprint = {"engine": plugin.hooks().engine, "model": checkpoint}
     fingerprint["checkpoint"] = str(checkpoint_stamp(checkpoint))
     for name in ("dtype", "revision", "quant_config"):
         fingerprint[name] = str(getattr(loader.llm_args, name, None))

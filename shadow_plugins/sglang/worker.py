@@ -4,7 +4,7 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from shadow_core.base.errors import ShadowError
-from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine import keeper_link, plugin
 from shadow_core.in_engine.hooks import Original
 
 if TYPE_CHECKING:
@@ -26,14 +26,13 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
     global rank, _mem_fraction
     from shadow_core.in_engine.memory.rank import Rank, checkpoint_stamp
     from shadow_core.in_engine.memory.tensors import device_name
-    from shadow_plugins.sglang.patches import HOOKS
 
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     if not given.get("is_draft_worker"):
         options, model = given["server_args"], given["model_config"]
         fingerprint = {name: str(getattr(options, name, None)) for name in _SHAPING.split()}
         commit = getattr(model.hf_config, "_commit_hash", None)  # gone from newer transformers
-        fingerprint |= {"engine": HOOKS.engine, "commit": str(commit)}
+        fingerprint |= {"engine": plugin.hooks().engine, "commit": str(commit)}
         fingerprint["checkpoint"] = str(checkpoint_stamp(model.model_path))
         device = "cpu" if options.device == "cpu" else f"{options.device}:{given['gpu_id']}"
         rank = Rank(keeper_link.connect(), device_name(device), 0, fingerprint)
@@ -49,12 +48,15 @@ def load_model(original: Original, **kwargs: Any) -> Any:
 
 
 def load_weights(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    read = model.load_weights
-    model.load_weights = lambda weights: rank.read_checkpoint(lambda: read(weights), _only_copies)
+    plugin.hooks().attach(model, read_checkpoint)
     try:
         return original(model, *args, **kwargs)
     finally:
         del model.load_weights
+
+
+def read_checkpoint(original: Original, weights: Any) -> None:
+    rank.read_checkpoint(lambda: original(weights), _only_copies)
 
 
 def kv_budget(original: Original, configurator: Any, free_gib: float, *args: Any) -> int:

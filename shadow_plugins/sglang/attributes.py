@@ -1,0 +1,75 @@
+"""What we rely on in SGLang besides the targets of our hooks.
+
+`shadow_core/in_engine/attributes.py` explains the notation.
+"""
+
+_SRT = "sglang.srt"
+_MANAGERS = f"{_SRT}.managers"
+_CACHE = f"{_SRT}.mem_cache"
+_PENALTIES = f"{_SRT}.sampling.penaltylib"
+_TREE = "disable evictable_size insert req_to_token_pool"
+
+ATTRIBUTES = {
+    # The HTTP server.
+    f"{_MANAGERS}.io_struct:": "FreezeGCReq",
+    f"{_MANAGERS}.io_struct:BatchStrOutput": "rids",
+    f"{_MANAGERS}.io_struct:GenerateReqInput": "parallel_sample_num stream",
+    f"{_MANAGERS}.io_struct:TokenizedGenerateReqInput": """
+        input_ids return_logprob rid sampling_params""",
+    f"{_MANAGERS}.tokenizer_manager:ReqState": "finished output_ids",
+    f"{_MANAGERS}.tokenizer_manager:TokenizerManager": "rid_to_state server_args",
+    f"{_SRT}.sampling.sampling_params:SamplingParams": """
+        custom_params max_new_tokens min_new_tokens""",
+    f"{_SRT}.server_args:ServerArgs|{_SRT}.arg_groups.fields.device:Device": "device",
+    f"{_SRT}.server_args:ServerArgs|{_SRT}.arg_groups.fields.serving:Serving": """
+        reasoning_parser tool_call_parser""",
+    # The scheduler and its requests.
+    f"{_MANAGERS}.scheduler:Scheduler": """
+        batch_result_processor enable_overlap<1 flush_cache flush_wrapper handle_freeze_gc
+        is_fully_idle running_batch spec_algorithm token_to_kv_pool_allocator tree_cache""",
+    f"{_MANAGERS}.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor": """
+        _maybe_update_reasoning_tokens""",
+    f"{_MANAGERS}.schedule_batch:ScheduleBatch": """
+        batch_is_full extend_num_tokens forward_mode reqs""",
+    f"{_MANAGERS}.req:Req|{_MANAGERS}.schedule_batch:Req": """
+        extra_key finished grammar input_embeds input_logprob_sent is_retracted logprob
+        logprob_start_len multimodal_inputs origin_input_ids output_ids positional_embed_overrides
+        req_pool_idx|kv retracted_stain retraction_count return_logprob sampling_params
+        skip_radix_cache_insert to_finish
+        bidir_prefix_len>=1 cache_salt>=1 media_prefix_identity>=1""",
+    f"{_MANAGERS}.req:ReqKvInfo": "req_pool_idx>=1",
+    f"{_MANAGERS}.req:ReqLogprob|{_MANAGERS}.schedule_batch:ReqLogprob": """
+        input_token_logprobs_idx input_token_logprobs_val output_token_ids_logprobs_idx
+        output_token_ids_logprobs_val output_token_logprobs_idx output_token_logprobs_val
+        output_top_logprobs_idx output_top_logprobs_val token_ids_logprob top_logprobs_num""",
+    f"{_SRT}.constrained.base_grammar_backend:BaseGrammarObject": "accept_token",
+    f"{_SRT}.model_executor.forward_mode:ForwardMode"
+    f"|{_SRT}.model_executor.forward_batch_info:ForwardMode": "is_extend",
+    f"{_SRT}.speculative.spec_info:SpeculativeAlgorithm": "is_none",
+    f"{_PENALTIES}.orchestrator:BatchedPenalizerOrchestrator": """
+        device<1 is_required<1 penalizers<1 reqs<1""",
+    f"{_PENALTIES}:BatchedFrequencyPenalizer": """
+        cumulated_frequency_penalties<1 frequency_penalties<1""",
+    f"{_PENALTIES}:BatchedMinNewTokensPenalizer": "len_output_tokens<1",
+    f"{_PENALTIES}:BatchedPresencePenalizer": "cumulated_presence_penalties<1 presence_penalties<1",
+    f"{_PENALTIES}:BatchedRepetitionPenalizer": """
+        cumulated_repetition_penalties<1 repetition_penalties<1""",
+    # Its cache.
+    f"{_CACHE}.allocator.token:TokenToKVPoolAllocator": "device free free_pages need_sort size",
+    f"{_CACHE}.base_prefix_cache:": "InsertParams",
+    f"{_CACHE}.base_prefix_cache:InsertParams": "key prev_prefix_len value",
+    f"{_CACHE}.base_prefix_cache:InsertResult": "prefix_len",
+    f"{_CACHE}.memory_pool:ReqToTokenPool": "req_to_token",
+    f"{_CACHE}.radix_cache:": "RadixKey",
+    f"{_CACHE}.radix_cache:RadixCache": _TREE,
+    f"{_CACHE}.unified_radix_cache:UnifiedRadixCache": f"{_TREE} components",
+    # The model runner.
+    f"{_SRT}.configs.model_config:ModelConfig": "hf_config model_path quantization",
+    "transformers:PretrainedConfig": "_commit_hash?",
+    f"{_SRT}.model_executor.model_runner:ModelRunner.__init__": """
+        gpu_id is_draft_worker mem_fraction_static model_config server_args""",
+    f"{_SRT}.model_executor.model_runner:load_model_with_memory_saver": """
+        is_draft_worker model_config""",
+    f"{_SRT}.model_executor.model_runner_components.load_model_utils:LoadedModel": "model",
+    f"{_CACHE}.kv_cache_configurator:KVCacheConfigurator": "mambaish_config",
+}

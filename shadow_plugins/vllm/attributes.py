@@ -1,0 +1,92 @@
+"""What we rely on in vLLM besides the targets of our hooks.
+
+`shadow_core/in_engine/attributes.py` explains the notation.
+"""
+
+_ENGINE = "vllm.v1.engine"
+_CORE = "vllm.v1.core"
+_KV = "vllm.v1.kv_cache_interface"
+
+ATTRIBUTES = {
+    # The configuration.
+    "vllm.config:VllmConfig": """
+        attention_config cache_config device_config load_config model_config parallel_config
+        speculative_config""",
+    "vllm.config:AttentionConfig": "backend",
+    "vllm.config:CacheConfig": """
+        block_size cache_dtype enable_prefix_caching kv_cache_memory_bytes
+        prefix_caching_hash_algo""",
+    "vllm.config:DeviceConfig": "device_type",
+    "vllm.config:LoadConfig": "load_format",
+    "vllm.config:ModelConfig": """
+        dtype hf_config hf_overrides model quantization revision runner_type""",
+    "vllm.config:ParallelConfig": """
+        assigned_physical_gpu_ids enable_expert_parallel tensor_parallel_size""",
+    "vllm.config:SpeculativeConfig": "method model num_speculative_tokens",
+    "transformers:PretrainedConfig": "_commit_hash?",
+    # The API server.
+    "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat": "parser_cls",
+    "vllm.outputs:CompletionOutput": "finish_reason index token_ids",
+    "vllm.outputs:RequestOutput": "outputs",
+    "vllm.renderers.base:BaseRenderer": "_build_tokens_prompt _tokenize_text_prompt_async>=0.35",
+    "vllm.sampling_params:SamplingParams": """
+        extra_args output_kind prompt_logprobs skip_reading_prefix_cache""",
+    "vllm.sampling_params:RequestOutputKind": "DELTA",
+    f"{_ENGINE}:": "EngineCoreOutput EngineCoreRequestType FinishReason",
+    f"{_ENGINE}:EngineCoreOutput": """
+        finish_reason new_logprobs new_prompt_logprobs_tensors new_token_ids prefill_stats
+        request_id stop_reason routed_experts? new_sampling_mask? prompt_token_id_logprobs?
+        error?""",
+    f"{_ENGINE}:EngineCoreRequest": "prompt_token_ids request_id sampling_params",
+    f"{_ENGINE}:EngineCoreRequestType": "UTILITY WAKEUP",
+    f"{_ENGINE}.async_llm:AsyncLLM": "abort engine_core output_processor",
+    f"{_ENGINE}.async_llm:AsyncLLM.abort": "internal",
+    f"{_ENGINE}.async_llm:AsyncLLM.add_request": "params",
+    f"{_ENGINE}.async_llm:AsyncLLM.generate": "sampling_params",
+    f"{_ENGINE}.core_client:AsyncMPClient": "add_request_async",
+    f"{_ENGINE}.detokenizer:FastIncrementalDetokenizer": "stream skip_special_tokens tokenizer",
+    f"{_ENGINE}.output_processor:OutputProcessor": "process_outputs request_states",
+    f"{_ENGINE}.output_processor:RequestOutputCollector": "get_nowait request_id",
+    f"{_ENGINE}.output_processor:RequestState": "detokenizer request_index stats",
+    "vllm.v1.metrics.stats:": "IterationStats PrefillStats",
+    "vllm.v1.metrics.stats:PrefillStats": "num_cached_tokens",
+    "vllm.v1.outputs:": "LogprobsLists LogprobsTensors",
+    "starlette.applications:Starlette": "state? openai_serving_chat?",
+    # The engine core.
+    f"{_ENGINE}.core:EngineCoreProc": """
+        batch_queue_size check_for_draft_tokens has_work input_queue scheduler vllm_config""",
+    f"{_CORE}.block_pool:BlockPool": """
+        _insert_block_hash _remove_cached_block_hashes blocks cached_block_hash_to_block
+        enable_caching free_blocks num_gpu_blocks reset_prefix_cache touch""",
+    f"{_CORE}.kv_cache_manager:KVCacheManager": "block_pool",
+    f"{_CORE}.kv_cache_utils:": "NONE_HASH init_none_hash",
+    f"{_CORE}.kv_cache_utils:KVCacheBlock": "block_hash block_hash_num_tokens block_id is_null",
+    f"{_CORE}.sched.output:SchedulerOutput": "total_num_scheduled_tokens",
+    f"{_CORE}.sched.scheduler:Scheduler": """
+        kv_cache_config kv_cache_manager running structured_output_manager""",
+    "vllm.utils.hashing:": "get_hash_fn_by_name",
+    "vllm.v1.request:Request": """
+        append_output_token_ids num_computed_tokens num_output_tokens num_preemptions num_tokens
+        prefill_stats request_id sampling_params structured_output_request use_structured_output""",
+    "vllm.v1.structured_output:StructuredOutputManager": """
+        accept_tokens|should_advance accept_tokens|should_fill_bitmask
+        accept_tokens|trim_reasoning_for_advance""",
+    "vllm.v1.structured_output.backend_types:StructuredOutputGrammar": "accept_tokens",
+    "vllm.v1.structured_output.request:StructuredOutputRequest": "grammar",
+    # Each rank's worker.
+    "vllm.platforms:": "current_platform",
+    "vllm.platforms.interface:": "set_assigned_physical_gpu_ids",
+    "vllm.platforms.interface:Platform": "device_type logical_device_id_to_visible_device_id",
+    "vllm.utils.mem_utils:MemorySnapshot": "free_memory total_memory",
+    f"{_KV}:KVCacheConfig": "kv_cache_groups kv_cache_tensors",
+    f"{_KV}:KVCacheGroup|{_KV}:KVCacheGroupSpec": """
+        manager_config|kv_cache_spec block_size|kv_cache_spec""",
+    f"{_KV}:KVCacheSpec": "block_size",
+    f"{_KV}:KVCacheGroup|{_KV}:UniformTypeKVCacheSpecs": "kv_cache_specs",
+    f"{_KV}:KVCacheTensor": "size",
+    f"{_KV}:ManagerConfig": "manager_cls>=0.35",
+    "vllm.v1.worker.gpu_input_batch:CachedRequestState": "output_token_ids? sampling_params?",
+    "vllm.v1.worker.gpu_worker:Worker": """
+        cache_config device local_rank parallel_config rank vllm_config""",
+    "vllm.v1.worker.worker_base:WorkerWrapperBase": "worker",
+}

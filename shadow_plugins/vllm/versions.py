@@ -1,0 +1,66 @@
+"""All that differs between the versions of vLLM."""
+
+from collections.abc import Iterator
+from typing import Any
+
+CHECKED = ("0.26.0", "0.32.0", "0.35.0")
+
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+_RENDERER = "vllm.renderers.base:BaseRenderer"
+# Hook targets that were renamed.
+GRAMMAR_READY = (
+    f"{_SCHEDULER}._try_promote_blocked_waiting_request"
+    f"|{_SCHEDULER}._handle_blocked_waiting_request"
+)
+TOKENIZE = f"{_RENDERER}._tokenize_text_prompt_async|{_RENDERER}._tokenize_prompt_async"
+
+CONTEXT = 32  # tokens before a token that can affect its text
+
+
+def has_first_runner() -> bool:
+    """0.35 has only the second model runner."""
+    from shadow_core.in_engine.attributes import Source
+
+    source = Source.of("vllm")
+    return source is not None and source.file("vllm.v1.worker.gpu_input_batch") is not None
+
+
+def tokenized(renderer: Any, prompt: Any) -> Any:
+    """What `TOKENIZE` returns for a whole prompt. 0.35 adds whether it was truncated."""
+    return (prompt, False) if hasattr(renderer, "_tokenize_text_prompt_async") else prompt
+
+
+def tokens_of(tokenized: Any) -> Any:
+    return (tokenized[0] if isinstance(tokenized, tuple) else tokenized)["prompt_token_ids"]
+
+
+def shorten_context(detokenizer: Any, request: Any) -> None:
+    """Before 0.35 the first token's text costs two decodings of the whole prompt."""
+    if hasattr(detokenizer, "stream") and len(request.prompt_token_ids or ()) > CONTEXT:
+        tail, skip = list(request.prompt_token_ids[-CONTEXT:]), detokenizer.skip_special_tokens
+        if detokenizer.tokenizer.decode(tail, skip):
+            detokenizer.stream = type(detokenizer.stream)(ids=tail, skip_special_tokens=skip)
+
+
+def advance_grammar(manager: Any, request: Any, token: int) -> bool:
+    if hasattr(manager, "accept_tokens"):
+        request.append_output_token_ids(token)
+        return bool(manager.accept_tokens(request, [token]))
+    manager.should_fill_bitmask(request)  # 0.26: this notes whether the prompt ended the reasoning
+    request.num_computed_tokens = request.num_tokens  # and this tells it which token is new
+    request.append_output_token_ids(token)
+    tokens = manager.should_advance(request) and manager.trim_reasoning_for_advance(
+        request, [token]
+    )
+    request.num_computed_tokens = 0
+    grammar = request.structured_output_request.grammar
+    return not tokens or bool(grammar.accept_tokens(request.request_id, tokens))
+
+
+def caches_of(group: Any) -> Iterator[tuple[str, int]]:
+    """The kind and the block size of each cache in a group of layers."""
+    if hasattr(group, "manager_config"):  # 0.35
+        yield group.manager_config.manager_cls.__name__.removesuffix("Manager"), group.block_size
+        return
+    for spec in getattr(group.kv_cache_spec, "kv_cache_specs", {0: group.kv_cache_spec}).values():
+        yield type(spec).__name__.removesuffix("Spec"), spec.block_size

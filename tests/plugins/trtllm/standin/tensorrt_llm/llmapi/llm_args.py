@@ -1,0 +1,2 @@
+class KvCacheConfig:
+    max_gpu_total_bytes: int = 0
