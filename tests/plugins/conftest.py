@@ -5,8 +5,8 @@ A test that takes `engine`, `stock` or `shared` runs once for each engine, unles
 test that does cause one on the shared worker is marked `kills`, and runs after those that do not.
 """
 
+import re
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -16,7 +16,9 @@ NAMES = [engine.name for engine in ENGINES]
 
 
 def runs_for_each_engine(test):
-    return test.path.parent == Path(__file__).parent and "engine" in test.fixturenames
+    """Whether it uses the `engine` fixture, and not a parameter of its own by that name."""
+    own = (re.findall(r"\w+", str(mark.args[0])) for mark in test.iter_markers("parametrize"))
+    return "engine" in test.fixturenames and not any("engine" in names for names in own)
 
 
 def pytest_generate_tests(metafunc):
