@@ -21,7 +21,7 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.plot import behind_a_router
-from shadow_core.base.folder import write_json
+from benchmarks.results import write_json
 from shadow_core.cli.load import Stream
 from tests.harness import Process, Worker, answers, free_port, wait_for
 from tests.plugins import setups

@@ -20,6 +20,7 @@ import uvloop
 from shadow_core.base import listener, processes
 from shadow_core.base.folder import Folder
 from shadow_core.base.settings import Listen, Options, Spec
+from shadow_core.protocol.control import Start
 from tests.standin.source import Source
 
 BODY = json.dumps({"model": "a-model", "prompt": "word " * 200}).encode()
@@ -95,11 +96,12 @@ async def main(path: str) -> None:
     processes.raise_descriptor_limit()
     folder, source = Folder.create(path), Source()
     direct = await source.start(folder)
-    folder.history.write_text("{}")  # the worker has served, so requests wait for its engine
     sock = listener.bind(listen := Listen("127.0.0.1", 0))
     port = sock.getsockname()[1]
-    command = processes.module_command("shadow_core.gateway.server", str(sock.fileno()))
-    child = processes.Child(command, Spec([], Options(path), listen).environment(), [sock.fileno()])
+    command = processes.module_command("shadow_core.gateway.main", "--socket", str(sock.fileno()))
+    child = processes.Child(
+        command, Start(Spec([], Options(path), listen)).environment(), [sock.fileno()]
+    )
     gateway = psutil.Process(child.pid)
     times = {"direct": await median_ms(direct), "through the gateway": await median_ms(port)}
     print("median request, ms:", {name: round(value, 3) for name, value in times.items()})

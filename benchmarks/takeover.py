@@ -22,8 +22,9 @@ import uvloop
 
 from benchmarks.parked import Result, armed, gpu_gib, nvidia_smi, parked_cpu, rearming
 from benchmarks.plot import BUCKET, through_a_kill
+from benchmarks.results import read_json, write_json
 from benchmarks.server import Server
-from shadow_core.base.folder import Folder, read_json, write_json
+from shadow_core.base.folder import Folder
 from shadow_core.cli import status
 from shadow_core.cli.load import Stream
 
@@ -88,8 +89,8 @@ async def kill(server: Server, folder: Folder, streams: list[Stream], rearm: boo
     result = {
         "first_token_ms": 1000 * (fresh.times[0] - killed),
         "pauses_ms": sorted(round(1000 * pause_at(s, killed), 1) for s in open_),
-        "phases_ms": {"noticed": 1000 * (failover["monotonic"] - killed)} | failover["phases_ms"],
-        "cached_tokens": failover["cached_tokens"],
+        "phases_ms": {"noticed": 1000 * (failover.monotonic - killed)} | failover.phases_ms,
+        "cached_tokens": failover.cached_tokens,
         "cached_share_before": list(map(cached_share, before)),
         "cached_share_after": list(map(cached_share, after)),
         "long_prompt_ms": 1000 * (after[0].times[0] - after[0].sent),

@@ -2,17 +2,20 @@
 
 import fcntl
 import hashlib
-import json
 import os
+import shutil
 import stat
 import tempfile
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from shadow_core.base.errors import ShadowError
 
-FORMAT = 1
+FORMAT = 2
 MARKER = f"shadow-engine-{FORMAT}"
+SHARED_FILES = Path("/dev/shm")
+SHARED_FILE_NOTE = ".shm"  # NAME.shm in an engine's folder: the engine made SHARED_FILES/NAME
 
 
 def _bases() -> list[Path]:
@@ -42,14 +45,14 @@ def try_lock(path: str | Path, mode: int = fcntl.LOCK_EX) -> int | None:
     return fd
 
 
-def is_locked(path: str | Path) -> bool:
-    """Whether someone holds the exclusive lock on a path."""
+def is_locked(path: str | Path, shared_too: bool = False) -> bool:
+    """Whether someone holds the exclusive lock on a path, or with `shared_too` any lock."""
     try:
         fd = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         return False
     try:
-        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(fd, (fcntl.LOCK_EX if shared_too else fcntl.LOCK_SH) | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
     finally:
@@ -57,19 +60,30 @@ def is_locked(path: str | Path) -> bool:
     return False
 
 
-def read_json(path: Path) -> Any:
-    """The file's value, or None if there is no whole one."""
-    try:
-        return json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
+def occupy(home: Path) -> int:
+    """Show, for as long as the descriptor is open, that a process of this engine lives."""
+    fd = os.open(home, os.O_RDONLY | os.O_DIRECTORY)
+    fcntl.flock(fd, fcntl.LOCK_SH)
+    return fd
 
 
-def write_json(path: Path, value: Any) -> None:
-    """Replace the file at once, so that a writer's death leaves the old value or the new."""
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(json.dumps(value))
-    draft.replace(path)
+def is_occupied(home: Path) -> bool:
+    return is_locked(home, shared_too=True)
+
+
+def remove_shared_files(home: Path) -> None:
+    """Remove the shared memory files that a dead engine noted in its folder."""
+    with suppress(OSError):
+        for note in home.glob(f"*{SHARED_FILE_NOTE}"):
+            (SHARED_FILES / note.name.removesuffix(SHARED_FILE_NOTE)).unlink(missing_ok=True)
+            note.unlink(missing_ok=True)
+
+
+def remove_home(home: Path) -> None:
+    remove_shared_files(home)
+    with suppress(OSError):  # out of sight first: half a folder would look like an unknown engine's
+        home = home.rename(home.with_name(f".{home.name}.{os.getpid()}"))
+    shutil.rmtree(home, ignore_errors=True)
 
 
 class Folder:
@@ -81,8 +95,6 @@ class Folder:
             raise ShadowError(f"no worker in {path}: {error.strerror}") from None
         self.engines = self.path / "engines"
         self.history = self.path / "history.json"
-        self.changes = self.path / "changes.json"
-        self.first_answer = self.path / "first-answer.json"
         self.failed_start = self.path / "failed-start.json"
         self.gateway_record = self.path / "gateway.json"
 
@@ -96,7 +108,7 @@ class Folder:
             if info.st_uid != os.geteuid():
                 raise ShadowError(f"{path} belongs to another user; name a new folder inside it")
             if stat.S_IMODE(info.st_mode) != 0o700:
-                if set(os.listdir(path)) - {"lost+found"} and not (path / MARKER).exists():
+                if set(os.listdir(path)) - {"lost+found"} and not any(path.glob("shadow-engine-?")):
                     raise ShadowError(
                         f"{path} holds other files and is open to other users; "
                         "name an empty or new folder"
@@ -121,6 +133,16 @@ class Folder:
             raise ShadowError(f"several workers run; choose with --dir: {', '.join(running)}")
         return cls(running[0])
 
+    def is_deleted(self) -> bool:
+        """Then it stays lost to us: a new one of the same name would have another lock."""
+        try:
+            return not os.path.samestat(os.fstat(self._fd), self.path.stat())
+        except FileNotFoundError:
+            return True
+
+    def term_record(self, engine: str) -> Path:
+        return self.engines / engine / "term.json"
+
     def socket(self, name: str) -> str:
         """A socket's address in this process. Going through a descriptor keeps it short."""
         return f"/proc/self/fd/{self._fd}/{name}.sock"
@@ -133,8 +155,9 @@ class Folder:
 
     def engine_ids(self) -> list[str]:
         try:
-            return sorted(name for name in os.listdir(self.engines) if not name.startswith("."))
-        except FileNotFoundError:
+            listed = os.listdir(f"/proc/self/fd/{self._fd}/engines")
+            return sorted(name for name in listed if not name.startswith("."))
+        except OSError:  # deleted, or we are out of descriptors for now
             return []
 
     def devices(self) -> list[str]:

@@ -16,10 +16,11 @@ from typing import IO, Any, NoReturn
 import uvloop
 
 from shadow_core.base import logs
-from shadow_core.base.errors import EXIT_REFUSED, ShadowError
-from shadow_core.protocol import transport
+from shadow_core.base.errors import EXIT_DIED, EXIT_REFUSED, ShadowError, TransientError
 
 TETHER_VARIABLE = "SHADOW_ENGINE_TETHER"
+BEAT_VARIABLE = "SHADOW_ENGINE_BEAT"  # a pipe by which a child shows that its event loop turns
+BEAT_INTERVAL = 0.5
 STOP_NOW = signal.SIGUSR1  # SIGINT would print a traceback in a child that is still importing
 
 
@@ -42,11 +43,32 @@ def raise_descriptor_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def _relay(source: IO[bytes], target: int, prefix: bytes) -> None:
+def container() -> int:
+    """The same number for all processes of one container."""
+    return os.stat("/proc/self/ns/mnt").st_ino
+
+
+def describe_exit(code: int) -> str:
+    """`code` is an exit status, or a signal's number with a minus."""
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"died of {signal.Signals(-code).name if -code in [*signal.Signals] else -code}"
+
+
+async def readable(fd: int) -> None:
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    loop.add_reader(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(fd)
+
+
+def _relay(source: IO[bytes], target: int, speaker: str) -> None:
     with source:
         for line in iter(lambda: source.readline(1 << 20), b""):
-            with suppress(OSError):  # a closed terminal must not block the engine
-                os.write(target, line if line.startswith(b"{") else prefix + line)
+            logs.relay(target, speaker, line)
 
 
 class Child:
@@ -61,22 +83,25 @@ class Child:
     ) -> None:
         read_end, self._tether = os.pipe()
         output = subprocess.PIPE if speaker else None
-        self._process = subprocess.Popen(
-            command,
-            env={**os.environ, **env, TETHER_VARIABLE: str(read_end)},
-            pass_fds=[read_end, *fds],
-            start_new_session=True,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-        )
-        self.pid = self._process.pid
-        tether(read_end, self.pid)
-        os.close(read_end)
-        self._relays = [
-            threading.Thread(
-                target=_relay, args=(source, target, f"[{speaker}] ".encode()), daemon=True
+        try:
+            self._process = subprocess.Popen(
+                command,
+                env={**os.environ, **env, TETHER_VARIABLE: str(read_end)},
+                pass_fds=[read_end, *fds],
+                start_new_session=True,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
             )
+            self.pid = self._process.pid
+            tether(read_end, self.pid)
+        except OSError:
+            os.close(self._tether)
+            raise
+        finally:
+            os.close(read_end)
+        self._relays = [
+            threading.Thread(target=_relay, args=(source, target, speaker), daemon=True)
             for source, target in [(self._process.stdout, 1), (self._process.stderr, 2)]
             if source
         ]
@@ -99,9 +124,13 @@ class Child:
 
     async def exited(self) -> int:
         """The leader's exit code, negative for a signal. It is left unreaped."""
-        pidfd = os.pidfd_open(self.pid)
+        while True:
+            with suppress(OSError):  # out of descriptors, which says nothing of the child
+                pidfd = os.pidfd_open(self.pid)
+                break
+            await asyncio.sleep(0.1)
         try:
-            await transport.readable(pidfd)
+            await readable(pidfd)
         finally:
             os.close(pidfd)
         result = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
@@ -132,22 +161,55 @@ def on_stop(stop: Callable[[bool], object]) -> None:
         loop.add_signal_handler(signal.SIGHUP, stop, False)
 
 
+def _leave(code: int) -> NoReturn:
+    logs.flush()
+    os._exit(code)  # threads may be waiting for locks that will never be free
+
+
+_background: set[asyncio.Task[None]] = set()
+
+
+def background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Run work whose failure ends this process, since nobody would notice that it had stopped."""
+
+    def finish(task: asyncio.Task[None]) -> None:
+        _background.discard(task)
+        if not task.cancelled() and task.exception() is not None:
+            logs.log.error("a task of this process failed", exc_info=task.exception())
+            _leave(EXIT_DIED)
+
+    task = asyncio.create_task(work)
+    _background.add(task)
+    task.add_done_callback(finish)
+    return task
+
+
+async def _beat(fd: int) -> None:
+    while True:
+        with suppress(OSError):
+            os.write(fd, b".")
+        await asyncio.sleep(BEAT_INTERVAL)
+
+
 def run(speaker: str, main: Coroutine[Any, Any, int]) -> NoReturn:
     """The whole life of one of our processes."""
     logs.configure(speaker)
     raise_descriptor_limit()
-    parent = os.environ.pop(TETHER_VARIABLE, None)
+    parent, beat = os.environ.pop(TETHER_VARIABLE, None), os.environ.pop(BEAT_VARIABLE, None)
     if parent and select.select([int(parent)], [], [], 0)[0]:
         os._exit(1)  # the parent died before it could tether us
 
-    async def leave() -> None:
+    async def live() -> None:
+        if beat:
+            background(_beat(int(beat)))
         try:
-            code = await main
+            _leave(await main)
         except ShadowError as error:
             logs.log.error("%s", error)
-            code = EXIT_REFUSED
-        sys.stdout.flush()
-        os._exit(code)  # threads may be waiting for locks that will never be free
+            _leave(EXIT_DIED if isinstance(error, TransientError) else EXIT_REFUSED)
+        except Exception:
+            logs.log.exception("this process failed")
+            _leave(EXIT_DIED)
 
-    uvloop.run(leave())
+    uvloop.run(live())
     raise AssertionError

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import json
 import math
 import os
 import sys
@@ -14,14 +13,12 @@ from urllib.parse import urlsplit
 
 from shadow_core.base.errors import EXIT_REFUSED, ShadowError
 
-SPEC_VARIABLE = "SHADOW_ENGINE_SPEC"
 # Set in all processes of an engine. TensorRT-LLM passes on only variables with its own prefix.
 IN_ENGINE_VARIABLE = "TRTLLM_SHADOW_ENGINE_MEMBER"
-# In an engine: JSON that gives, for each of `Spec.files`, the path of a copy that never changes.
-FILES_VARIABLE = "SHADOW_ENGINE_FILES"
 HANG_TIMEOUT = 10.0
 HOLD_TIMEOUT = 180.0
 DRAIN_TIMEOUT = 30.0
+MAX_SECONDS = 86400
 
 
 def url(text: str) -> str:
@@ -46,8 +43,10 @@ def seconds(text: str) -> float:
         value = float(text.strip().removesuffix("s"))
     except ValueError:
         value = math.nan
-    if not 0 < value <= 86400:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")
+    if not 0 < value <= MAX_SECONDS:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number of seconds from 0 to {MAX_SECONDS}"
+        )
     return value
 
 
@@ -197,6 +196,9 @@ class Listen:
     max_header_bytes: int | None = None
     json_logs: bool = False
 
+    def without_secrets(self) -> Self:
+        return dataclasses.replace(self, key_password=None)
+
     def url(self, any_host: str = "0.0.0.0") -> str:
         """The address as a URL, with `any_host` standing in for 'all interfaces'."""
         if self.uds:
@@ -218,16 +220,6 @@ class Spec:
     parks_early: bool = False  # before it has KV memory, graphs or an HTTP server
     drain_timeout: float = DRAIN_TIMEOUT
     env: dict[str, str] = field(default_factory=dict)  # for every engine
-    files: dict[str, str] = field(default_factory=dict)  # each path's text at the worker's start
-
-    def environment(self) -> dict[str, str]:
-        return {SPEC_VARIABLE: json.dumps(dataclasses.asdict(self))}
-
-    @classmethod
-    def take_from_environment(cls) -> Self:
-        values = json.loads(os.environ.pop(SPEC_VARIABLE))
-        parts = {"options": Options(**values["options"]), "listen": Listen(**values["listen"])}
-        return cls(**values | parts)
 
 
 def in_use(args: argparse.Namespace, switches: str, counts: str) -> dict[str, Any]:

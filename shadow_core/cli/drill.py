@@ -4,16 +4,17 @@ import argparse
 import asyncio
 import json
 import time
+from typing import Any
 
 import aiohttp
 
 from shadow_core.base.errors import ShadowError
-from shadow_core.base.folder import Folder, read_json
+from shadow_core.base.folder import Folder
 from shadow_core.base.settings import Listen
 from shadow_core.cli.load import Stream
-from shadow_core.cli.status import armed_pair, failover_from
+from shadow_core.cli.status import armed_pair, failover_from, gateway_status
 from shadow_core.protocol import transport
-from shadow_core.protocol.transport import Message
+from shadow_core.protocol.control import GetApiKey, Kill
 
 TOKENS = 64
 TOKENS_BEFORE_KILL = 4
@@ -30,12 +31,12 @@ def _connect(listen: Listen, api_key: str | None) -> tuple[aiohttp.ClientSession
     return aiohttp.ClientSession(connector=connector, headers=headers), url
 
 
-async def _drill(folder: Folder, count: int) -> Message:
-    victim = (await armed_pair(folder))["id"]
+async def _drill(folder: Folder, count: int) -> dict[str, Any]:
+    victim = (await armed_pair(folder)).state.id
     keeper = folder.keeper_socket(victim)
-    if (record := read_json(folder.gateway_record)) is None:
+    if (gateway := await gateway_status(folder)) is None:
         raise ShadowError("a drill measures through the gateway, and this worker has none")
-    session, url = _connect(Listen(**record), (await transport.ask(keeper, "access"))["api_key"])
+    session, url = _connect(gateway.listen, await transport.ask(keeper, GetApiKey()))
     async with session:
         async with session.get(f"{url}/v1/models", raise_for_status=True) as response:
             model = (await response.json())["data"][0]["id"]
@@ -50,18 +51,18 @@ async def _drill(folder: Folder, count: int) -> Message:
             if running.done():
                 raise ShadowError(f"nothing was killed, since streams fail: {streams[0].error}")
             await asyncio.sleep(0.002)
-        killed = (await transport.ask(keeper, "kill"))["monotonic"]
+        killed = await transport.ask(keeper, Kill())
         fresh = await Stream().run(session, url, model=model, prompt="Hello", max_tokens=1)
         await running
     failover = await failover_from(folder, victim)
-    timeline = {"noticed": 1000 * (failover["monotonic"] - killed)}
-    for phase, milliseconds in failover["phases_ms"].items():
+    timeline = {"noticed": 1000 * (failover.monotonic - killed)}
+    for phase, milliseconds in failover.phases_ms.items():
         timeline[phase] = max(timeline.values()) + milliseconds
     pauses = [pause for stream in streams if (pause := stream.pause_after(killed))]
     return {
         "from": victim,
-        "to": failover["to"],
-        "cache": failover["cache"],
+        "to": failover.to,
+        "cache": failover.cache,
         "first_token_ms": 1000 * (fresh.times[0] - killed) if fresh.times else None,
         "longest_pause_ms": 1000 * max(pauses) if pauses else None,
         "requests": count + 1,

@@ -3,6 +3,8 @@
 import argparse
 import asyncio
 import importlib.metadata
+import os
+import sys
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
@@ -11,7 +13,6 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
 from shadow_core.base.settings import HANG_TIMEOUT, HOLD_TIMEOUT, Listen, Options, Spec
 from shadow_core.cli import doctor, drill, dynamo, status
-from shadow_core.gms import main as service
 from shadow_core.monitoring import sidecar
 from shadow_core.pages.backend import HOST
 
@@ -48,7 +49,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", action="store_true")
     add = command("check", status.check, "A health check for containers: exit 0 if it passes.")
     add("what", choices=["ready", "engine", "gms", "gateway"])
-    command("switchover", status.switchover, "Hand over to the shadow on purpose.")
+    add = command("switchover", status.switchover, "Hand over to the shadow on purpose.")
+    add(
+        "--timeout",
+        type=settings.seconds,
+        metavar="SECONDS",
+        help="Wait this long for responses that cannot be continued. Default: 30, or 0 if forced.",
+    )
+    add("--force", action="store_true", help="Then cut those that are left, instead of refusing.")
     add = command("drill", drill.run, "Kill the active engine under load, and report the gap.")
     add("--streams", type=_count, default=4, help="Streams in flight at the kill. Default: 4.")
     add("--json", action="store_true")
@@ -74,12 +82,21 @@ def _parser() -> argparse.ArgumentParser:
 
 async def _until_stopped(parts: list[sidecar.Sidecar], sock: Any = None) -> int:
     stop: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-    processes.on_stop(lambda drain: None if stop.done() else stop.set_result(drain))
+
+    def hear(drain: bool) -> None:
+        if not stop.done():
+            return stop.set_result(drain)
+        for part in parts:
+            part.current.ask_to_stop(drain=False)
+        return None
+
+    processes.on_stop(hear)
     done, _ = await asyncio.wait([stop, *(p.failed for p in parts)], return_when="FIRST_COMPLETED")
-    drain = bool(done.pop().result())
+    # The gateway learns from the engines how long a drain may take, and keeps to that itself.
+    seconds = settings.MAX_SECONDS if done.pop().result() else 0
+    await asyncio.gather(*(part.stop(seconds) for part in parts))
     if sock is not None:
         listener.close(sock)
-    await asyncio.gather(*(part.stop(drain) for part in parts))
     return 0
 
 
@@ -89,7 +106,7 @@ async def _gms(args: argparse.Namespace) -> int:
     folder = Folder.create(args.dir)
     devices = list(dict.fromkeys(map(str.strip, args.device or visible_gpus() or [HOST])))
     if len(devices) == 1:
-        return await service.serve(folder, devices[0])
+        os.execv(sys.executable, sidecar.gms_command(folder, devices[0]))
     return await _until_stopped([sidecar.gms(folder, device, HANG_TIMEOUT) for device in devices])
 
 
@@ -115,7 +132,7 @@ async def _gateway(args: argparse.Namespace) -> int:
         if first:
             folder.gateway_record.unlink()
         raise
-    return await _until_stopped([sidecar.gateway(folder, spec, sock)], sock)
+    return await _until_stopped([sidecar.gateway(spec, sock)], sock)
 
 
 def main() -> NoReturn:

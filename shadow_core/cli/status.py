@@ -5,38 +5,78 @@ import asyncio
 import json
 import time
 from contextlib import suppress
+from typing import Any
+
+import msgspec
 
 from shadow_core.base.errors import ShadowError
-from shadow_core.base.folder import Folder, read_json
+from shadow_core.base.folder import Folder
+from shadow_core.base.processes import container
 from shadow_core.base.settings import DRAIN_TIMEOUT
-from shadow_core.keeper.main import container
 from shadow_core.monitoring import roster
-from shadow_core.protocol import history, transport
-from shadow_core.protocol.transport import Message
+from shadow_core.protocol import control, transport
+from shadow_core.protocol.control import EngineStatus
+from shadow_core.protocol.gms import GetGmsStatus, GmsStatus
+from shadow_core.protocol.history import Failover, History
+from shadow_core.protocol.records import R, Request
 
-_ENGINE_KEYS = ("id", "role", "phase", "pid", "pids", "device_pids", "kv", "memory")
-_FAILOVER_KEYS = ("time", "from", "to", "cause", "reason", "cache", "cached_tokens", "phases_ms")
+FAILOVER_DEADLINE = 60.0
 
 
-async def _ask(folder: Folder, name: str) -> Message | None:
+async def _ask(folder: Folder, name: str, request: Request[R]) -> R | None:
     with suppress(OSError):
-        return await transport.ask(folder.socket(name), "status")
+        return await transport.ask(folder.socket(name), request)
     return None
 
 
-async def gather(folder: Folder) -> Message:
-    names = ["gateway", "supervisor", *(f"gms-{device}" for device in folder.devices())]
-    gateway, supervisor, *services = await asyncio.gather(*(_ask(folder, name) for name in names))
-    engines = await roster.states(folder)
-    past = history.read(folder)
+async def gateway_status(folder: Folder) -> control.GatewayStatus | None:
+    return await _ask(folder, "gateway", control.GetGatewayStatus())
+
+
+async def _services(folder: Folder) -> list[GmsStatus]:
+    asked = (_ask(folder, f"gms-{device}", GetGmsStatus()) for device in folder.devices())
+    return list(filter(None, await asyncio.gather(*asked)))
+
+
+def _history(folder: Folder, engines: list[EngineStatus]) -> History:
+    known = [roster.saved_history(folder), *(engine.history for engine in engines)]
+    return max(known, key=lambda history: history.revision)
+
+
+def _describe(engine: EngineStatus) -> dict[str, Any]:
+    state = engine.state
     return {
-        "engines": [{key: engine[key] for key in _ENGINE_KEYS} for engine in engines],
-        "armed": any(engine["role"] == "shadow" for engine in engines),
-        "gms": list(filter(None, services)),
-        "gateway": gateway,
-        "supervisor": supervisor,
-        "failovers": sum(past["causes"].values()),
-        "last_failovers": [{key: f[key] for key in _FAILOVER_KEYS} for f in past["recent"]],
+        "id": state.id,
+        "role": state.role,
+        "phase": state.phase,
+        "pid": state.pid,
+        "pids": engine.pids,
+        "device_pids": engine.device_pids,
+        "kv": state.kv,
+        "memory": state.memory,
+    }
+
+
+async def gather(folder: Folder) -> dict[str, Any]:
+    """What `status --json` prints."""
+    gateway, supervisor, services, engines = await asyncio.gather(
+        gateway_status(folder),
+        _ask(folder, "supervisor", control.GetSupervisorStatus()),
+        _services(folder),
+        roster.statuses(folder),
+    )
+    past = _history(folder, engines)
+    failovers = msgspec.to_builtins(past.recent)
+    for failover in failovers:
+        del failover["monotonic"]
+    return {
+        "engines": list(map(_describe, engines)),
+        "armed": any(engine.state.role == "shadow" for engine in engines),
+        "gms": msgspec.to_builtins(services),
+        "gateway": gateway and {"pid": gateway.pid, "address": gateway.listen.url()},
+        "supervisor": msgspec.to_builtins(supervisor),
+        "failovers": sum(past.causes.values()),
+        "last_failovers": failovers,
     }
 
 
@@ -71,24 +111,28 @@ async def show(args: argparse.Namespace) -> int:
         phases = ", ".join(f"{name} {ms:.1f}" for name, ms in failover["phases_ms"].items())
         print(
             f"  {when}  {failover['from']} -> {failover['to']}  {failover['cause']}  "
-            f"cache {failover['cache']}  ms: {phases}"
+            f"cache {failover['cache']}  ms: {phases}\n      {failover['reason']}"
         )
+        if counts := failover["requests"]:
+            print(
+                "      {continued} continued, {resent} sent again, {failed} failed".format(**counts)
+            )
     return 0
 
 
 async def _passes(folder: Folder, what: str) -> bool:
     if what == "gateway":
-        return await _ask(folder, "gateway") is not None
+        return await gateway_status(folder) is not None
     if what == "gms":
-        return any([await _ask(folder, f"gms-{device}") for device in folder.devices()])
-    engines = await roster.states(folder)
+        return bool(await _services(folder))
+    engines = await roster.statuses(folder)
     if what == "engine":  # whatever its role: the keeper deals with an engine that hangs
-        return any(engine["container"] == container() for engine in engines)
+        return any(engine.container == container() for engine in engines)
     # A parked shadow beside no active engine is a takeover under way.
-    serving = any(engine["role"] != "starting" for engine in engines)
-    if read_json(folder.gateway_record) is None:
-        return serving
-    return serving and await _passes(folder, "gateway")
+    serving = any(e.state.role != "starting" and not e.state.is_draining for e in engines)
+    if (gateway := await gateway_status(folder)) is None:
+        return serving and not folder.gateway_record.exists()
+    return serving and not gateway.draining
 
 
 async def check(args: argparse.Namespace) -> int:
@@ -97,9 +141,9 @@ async def check(args: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
-async def armed_pair(folder: Folder) -> Message:
-    """The active engine's state, provided that a shadow stands behind it."""
-    by_role = {engine["role"]: engine for engine in await roster.states(folder)}
+async def armed_pair(folder: Folder) -> EngineStatus:
+    """The active engine, provided that a shadow stands behind it."""
+    by_role = {engine.state.role: engine for engine in await roster.statuses(folder)}
     if "active" not in by_role:
         raise ShadowError(f"no engine is active in {folder.path}")
     if "shadow" not in by_role:
@@ -107,23 +151,22 @@ async def armed_pair(folder: Folder) -> Message:
     return by_role["active"]
 
 
-async def failover_from(folder: Folder, engine: str) -> Message:
-    deadline = time.monotonic() + 60
+async def failover_from(folder: Folder, engine: str) -> Failover:
+    deadline = time.monotonic() + FAILOVER_DEADLINE
     while time.monotonic() < deadline:
-        for failover in history.read(folder)["recent"]:
-            if failover["from"] == engine:
-                return dict(failover)
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(0.05)
+        for failover in _history(folder, await roster.statuses(folder)).recent:
+            if failover.source == engine:
+                return failover
     raise ShadowError(f"no engine has taken over from {engine} within a minute")
 
 
 async def switchover(args: argparse.Namespace) -> int:
     folder = Folder.find(args.dir)
-    active = (await armed_pair(folder))["id"]
-    with suppress(ConnectionError):  # it may be gone before it can say so
-        await transport.ask(folder.keeper_socket(active), "switchover", DRAIN_TIMEOUT + 10)
+    active = (await armed_pair(folder)).state.id
+    request = control.Switchover(args.timeout or (0 if args.force else DRAIN_TIMEOUT), args.force)
+    with suppress(OSError):  # it may be gone before it can say so
+        await transport.ask(folder.keeper_socket(active), request, request.timeout + 10)
     failover = await failover_from(folder, active)
-    print(
-        f"{failover['to']} took over from {active} in {sum(failover['phases_ms'].values()):.1f} ms"
-    )
+    print(f"{failover.to} took over from {active} in {sum(failover.phases_ms.values()):.1f} ms")
     return 0

@@ -1,263 +1,255 @@
-"""One client request, carried across as many engines as it takes."""
+"""One client's request, carried across as many engines as it takes."""
 
 import asyncio
-import json
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
+import re
+from collections import deque
 
-import aiohttp
-from aiohttp import web
-from multidict import CIMultiDict
-from yarl import URL
+from shadow_core.base import asgi
+from shadow_core.base.asgi import Receive, Send
+from shadow_core.gateway import failures
+from shadow_core.gateway.budget import MAX_BODY, MAX_BUFFERED_REPLY, MAX_MEMORY, MAX_NOTES, Budget
+from shadow_core.gateway.failures import Failure
+from shadow_core.gateway.switch import Outcome, Switch, Upstream
+from shadow_core.protocol.tunnel import Body, Close, Frame, Head, Notes, Pause, RequestHead
 
-from shadow_core.base.errors import error_body
-from shadow_core.gateway.metrics import Metrics
-from shadow_core.gateway.upstream import EngineLost, Switch, Unavailable, Upstream
-from shadow_core.protocol import stream_notes
-from shadow_core.protocol.engine_http import BASE
-
-MAX_BODY = 512 << 20
-MAX_NOTES = 64 << 20
-MAX_BUFFERED_REPLY = 64 << 20
-MAX_MEMORY = 4 << 30  # of bodies and notes, over all requests
-MAX_UNSENT = 256 << 10
+MAX_UNSENT = 256 << 10  # above this the engine is slowed to the client's pace
+MAX_EVENT = 1 << 20  # a longer one is forwarded in pieces
 MAX_DEATHS = 8
-DEATH_NOTICE = 2.0  # how long a keeper may take to confirm that a broken connection was a death
+DEATH_NOTICE = 2.0  # how long a keeper may take to confirm that a broken response was a death
 
-_HOP_BY_HOP = frozenset(
-    {"connection", "content-length", "expect", "keep-alive", "te", "transfer-encoding", "upgrade"}
-)
-
-
-def end_to_end(headers: Iterable[tuple[str, str]]) -> CIMultiDict[str]:
-    return CIMultiDict(
-        (name, value)
-        for name, value in headers
-        if (lower := name.lower()) not in _HOP_BY_HOP and not lower.startswith(stream_notes.PREFIX)
-    )
-
-
-def engine_request(request: web.BaseRequest) -> tuple[URL, CIMultiDict[str]]:
-    headers = end_to_end(request.headers.items())
-    peer = request.get_extra_info("peername")
-    if isinstance(peer, tuple):
-        headers[stream_notes.CLIENT_HEADER] = f"{request.scheme} {peer[0]} {peer[1]}"
-    return URL(BASE + request.rel_url.raw_path_qs, encoded=True), headers
-
-
-class Failure(Exception):
-    """The end of a request that the gateway itself must tell the client of."""
-
-    def __init__(self, status: int, reason: str, message: str) -> None:
-        self.status, self.reason = status, reason
-        self.body = error_body(status, message)
-
-    def response(self) -> web.Response:
-        headers = {"Retry-After": "5"} if self.status == 503 else None
-        return web.Response(
-            status=self.status, body=self.body, content_type="application/json", headers=headers
-        )
-
-
-@dataclass
-class Budget:
-    used: int = 0
+TOO_LARGE = Failure(413, "too_large", f"a request's body may be at most {MAX_BODY} bytes")
+_WHOLE_EVENTS = re.compile(rb".*(?:\n\r?\n|\r\r)", re.DOTALL)
 
 
 class Exchange:
-    def __init__(
-        self, request: web.BaseRequest, switch: Switch, budget: Budget, metrics: Metrics
-    ) -> None:
-        self._request, self._switch, self._budget, self._metrics = request, switch, budget, metrics
-        self._body = b""
-        self._notes: bytearray | None = bytearray()  # None once they cannot continue the answer
-        self._charged = 0
-        self._response: web.StreamResponse | None = None  # set once the client has its head
-        self._is_events = False
-        self._delivered = False
-        self._paced = False
+    """The engine's side is driven by frames, and the client's by `run`. `_unsent` joins them.
 
-    async def run(self) -> web.StreamResponse:
+    Whatever enters `_unsent` counts as delivered, so a takeover never waits for a client.
+    """
+
+    def __init__(self, head: RequestHead, switch: Switch, budget: Budget) -> None:
+        self._head, self._switch, self._budget = head, switch, budget
+        self._body: list[bytes] = []
+        self._size = self._charged = 0
+        self._notes: bytearray | None = bytearray()  # None once they cannot continue the answer
+        self._deaths, self._progress_at_death = 0, -1
+        self.outcome: Outcome | None = None
+        # With the present engine:
+        self._upstream: Upstream | None = None
+        self._id, self._paused = 0, False
+        self._reply: Head | None = None
+        self._withheld = bytearray()  # of a reply that goes whole, or of an unfinished event
+        self._buffering = False
+        # With the client:
+        self._sent_head: Head | None = None
+        self._is_events = self._delivered = self._complete = self._left = False
+        self._first_bytes = b""
+        self._unsent: deque[bytes] = deque()
+        self._unsent_size = 0
+        self._failure: Failure | None = None
+        self._news = asyncio.Event()
+
+    @property
+    def fragile(self) -> bool:
+        return self._delivered and self._notes is None
+
+    @property
+    def unanswered(self) -> bool:
+        return self._reply is None and not self._notes
+
+    @property
+    def urgency(self) -> tuple[bool, int]:
+        return self._delivered, self._size
+
+    async def run(self, receive: Receive, send: Send) -> None:
+        watching = None
         try:
-            await self._read_body()
-            return await self._carry()
-        except Failure as failure:
-            self._metrics.failed.labels(failure.reason).inc()
-            return await self._fail(failure)
+            if await self._read_body(receive):
+                watching = asyncio.create_task(self._watch_client(receive))
+                self._switch.admit(self)
+            await self._deliver(send)
         finally:
-            self._budget.used -= self._charged
+            if watching is not None:
+                watching.cancel()
+            self._get_off()
+            self._body, self._notes, self._withheld = [], None, bytearray()
+            self._unsent.clear()
+            self._budget.refund(self._charged)
 
     def _charge(self, size: int) -> bool:
         self._charged += size
-        self._budget.used += size
-        return self._budget.used <= MAX_MEMORY
+        return self._budget.charge(size)
 
-    async def _read_body(self) -> None:
-        too_large = Failure(413, "too_large", f"a request's body may be at most {MAX_BODY} bytes")
-        if (self._request.content_length or 0) > MAX_BODY:
-            raise too_large
-        if self._request.headers.get("Expect", "").lower() == "100-continue":
-            await self._request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            self._request.writer.output_size = 0
-        parts = []
-        async for part in self._request.content.iter_any():
-            parts.append(part)
+    async def _read_body(self, receive: Receive) -> bool:
+        more = True
+        if (
+            not self._failure
+            and int(asgi.header(self._head.headers, b"content-length") or 0) > MAX_BODY
+        ):
+            self.fail(TOO_LARGE)
+        while more and not (self._failure or self._left):
+            event = await receive()
+            part, more = event.get("body", b""), event.get("more_body", False)
+            self._left = event["type"] == "http.disconnect"
+            self._body += [part] * bool(part)
+            self._size += len(part)
             if not self._charge(len(part)):
-                raise Failure(503, "unavailable", f"open requests exceed {MAX_MEMORY} bytes")
-            if self._charged > MAX_BODY:
-                raise too_large
-        self._body = b"".join(parts)
+                self.fail(failures.unavailable(f"open requests exceed {MAX_MEMORY} bytes"))
+            elif self._size > MAX_BODY:
+                self.fail(TOO_LARGE)
+        return not (self._failure or self._left)
 
-    async def _carry(self) -> web.StreamResponse:
-        deaths, progress_at_death = 0, -1
-        upstream = self._switch.ready()
-        while True:
-            upstream = upstream or await self._hold()
-            try:
-                async with upstream.attempt():
-                    return await self._attempt(upstream)
-            except (EngineLost, aiohttp.ClientError):
-                if self._request.transport is None or self._request.transport.is_closing():
-                    raise asyncio.CancelledError from None  # it was the client that left
-                await self._confirm_death(upstream)
-            if self._delivered and self._notes is None:
-                raise Failure(502, "cut", "the engine died, and this response cannot be continued")
-            if not upstream.planned and self._request.method != "GET":
-                deaths += 1
-                if len(self._notes or b"") == progress_at_death or deaths == MAX_DEATHS:
-                    # Not a 5xx, which a router would take to its other workers.
-                    raise Failure(
-                        422,
-                        "poison",
-                        f"this request was in flight at {deaths} engine deaths and may have "
-                        "caused them, so it is not sent again",
-                    )
-                progress_at_death = len(self._notes or b"")
-            self._metrics.carried.labels("continued" if self._notes else "resent").inc()
-            upstream = None
+    async def _watch_client(self, receive: Receive) -> None:
+        await receive()
+        self._left = True
+        self._news.set()
 
-    async def _hold(self) -> Upstream:
-        self._metrics.held.inc()
-        try:
-            upstream = await self._switch.hold(self._delivered, len(self._body))
-        except Unavailable as error:
-            raise Failure(503, "unavailable", str(error)) from None
-        self._paced = True
-        return upstream
+    async def _deliver(self, send: Send) -> None:
+        begun = False
+        while not self._left:
+            self._news.clear()
+            if self._sent_head is not None and not begun:
+                begun = True
+                await send(asgi.start(self._sent_head.status, self._sent_head.headers))
+            if self._unsent or self._complete:
+                data, last = b"".join(self._unsent), self._complete
+                self._unsent.clear()
+                self._unsent_size = 0
+                await send(asgi.body(data, more=not last))
+                if last:
+                    return
+                if self._paused and self._unsent_size < MAX_UNSENT:
+                    self._pause(False)
+            elif self._failure is not None:
+                if not begun:
+                    await self._failure.respond(send)
+                elif self._is_events:
+                    await send(asgi.body(self._failure.event(self._head.path), more=False))
+                return  # otherwise the connection is closed, to show that the body is not whole
+            else:
+                await self._news.wait()
 
-    @staticmethod
-    async def _confirm_death(upstream: Upstream) -> None:
-        if not upstream.lost.is_set():
-            try:
-                await asyncio.wait_for(upstream.lost.wait(), DEATH_NOTICE)
-            except TimeoutError:
-                raise Failure(502, "cut", "the engine broke off this response") from None
+    def board(self, upstream: Upstream) -> None:
+        self._upstream, self._paused, self._reply = upstream, False, None
+        self._withheld = bytearray()
+        self._notes = self._notes or bytearray()  # if they were lost, nothing was delivered
+        logged = self._sent_head is not None
+        self._id = upstream.client.open(self, self._head, self._body, bytes(self._notes), logged)
 
-    async def _attempt(self, upstream: Upstream) -> web.StreamResponse:
-        url, headers = engine_request(self._request)
-        if self._notes is None:
-            self._notes = bytearray()  # nothing was delivered, so it starts again
-        notes = bytes(self._notes[1:])
-        headers[stream_notes.NOTES_HEADER] = str(len(notes))
-        async with upstream.session.request(
-            self._request.method,
-            url,
-            headers=headers,
-            data=notes + self._body or None,
-            skip_auto_headers=["Content-Type"],
-            allow_redirects=False,
-        ) as reply:
-            if self._paced:
-                self._paced = False
-                self._switch.next()
-            form = reply.headers.get(stream_notes.FORM_HEADER)
-            is_events = reply.content_type == "text/event-stream"
-            if self._response is not None and not (is_events and reply.ok):
-                detail = (await reply.content.read(500)).decode(errors="replace")
-                raise Failure(502, "cut", f"the next engine refused to continue: {detail}")
-            if form == stream_notes.WHOLE:
-                return await self._collect(reply)
-            if not is_events and (reply.content_length or 0) <= MAX_BUFFERED_REPLY:
-                return await self._buffer(reply)
-            return await self._stream(reply, is_events, marked=form == stream_notes.STREAM)
+    def _get_off(self) -> None:
+        self._switch.leave(self)
+        if self._upstream is not None:
+            self._upstream.client.cancel(self._id)
+            self._upstream = None
 
-    async def _buffer(self, reply: aiohttp.ClientResponse) -> web.Response:
-        headers = end_to_end(reply.headers.items())
-        if self._request.method == "HEAD" and reply.content_length is not None:
-            headers["Content-Length"] = str(reply.content_length)
-        return web.Response(status=reply.status, headers=headers, body=await reply.read())
+    def _pause(self, paused: bool) -> None:
+        if self._upstream is not None:
+            self._paused = paused
+            self._upstream.client.tunnel.send(Pause(self._id, paused))
 
-    async def _collect(self, reply: aiohttp.ClientResponse) -> web.Response:
-        rest = b""
-        async for data in reply.content.iter_any():
-            before, found, after = (rest + data).partition(stream_notes.REPLY)
-            _, notes, rest = stream_notes.split(before)
-            self._keep(notes)
-            if found:
-                line, _, body = (after + await reply.content.read()).partition(b"\n")
-                head = json.loads(line)
-                headers = end_to_end(head["headers"])
-                return web.Response(status=head["status"], headers=headers, body=body)
-        raise EngineLost
+    def hear(self, frame: Frame) -> None:
+        match frame:
+            case Body():
+                self._hear_body(frame)
+            case Head():
+                self._hear_head(frame)
+            case Notes():
+                self._keep(frame.notes)
+            case Close():
+                asyncio.get_running_loop().call_later(DEATH_NOTICE, self._broken, self._upstream)
 
-    async def _stream(
-        self, reply: aiohttp.ClientResponse, is_events: bool, marked: bool
-    ) -> web.StreamResponse:
-        if self._response is None:
-            headers = end_to_end(reply.headers.items())
-            self._response = web.StreamResponse(status=reply.status, headers=headers)
-            self._is_events, self._delivered = is_events, not is_events
-            if not is_events:
+    def _broken(self, upstream: Upstream | None) -> None:
+        if self._upstream is upstream:
+            self.fail(failures.cut("the engine broke off this response"))
+
+    def _hear_head(self, reply: Head) -> None:
+        self._reply = reply
+        events = asgi.is_event_stream(reply.headers)
+        length = asgi.header(reply.headers, b"content-length")
+        if self._sent_head is not None:
+            self._buffering = not (events and reply.status < 300)  # a refusal, to be quoted
+        else:
+            self._is_events = events and not asgi.header(reply.headers, b"content-encoding")
+            # Until it is whole, a reply of a known length can still be asked for again.
+            self._buffering = not events and length.isdigit() and int(length) <= MAX_BUFFERED_REPLY
+            if not self._buffering:
+                self._begin()
+
+    def _begin(self) -> None:
+        self._sent_head, self._buffering = self._reply, False
+        if not self._is_events:
+            self._delivered, self._notes = True, None
+        self._news.set()
+
+    def _hear_body(self, part: Body) -> None:
+        assert self._reply is not None
+        data = part.data
+        if self._reply.noted:
+            self._keep(part.notes)
+        elif self._buffering:
+            self._withheld += data
+            if self._sent_head is not None and not part.more:
+                detail = self._withheld[:500].decode(errors="replace")
+                return self.fail(failures.cut(f"the next engine refused to continue: {detail}"))
+            if self._charge(len(data)) and part.more:
+                return None
+            data, self._withheld = bytes(self._withheld), bytearray()
+            self._begin()
+        elif self._is_events:  # whole events only, so that an error event can follow a cut
+            self._withheld += data
+            whole = _WHOLE_EVENTS.match(self._withheld)
+            waits = part.more and len(self._withheld) < MAX_EVENT
+            end = (whole.end() if whole else 0) if waits else len(self._withheld)
+            data, self._withheld = bytes(self._withheld[:end]), self._withheld[end:]
+            self._notes = None if data else self._notes
+        return self._forward(data, part.more)
+
+    def _forward(self, data: bytes, more: bool) -> None:
+        if data:
+            self._delivered, self._first_bytes = True, self._first_bytes or data[:300]
+            self._unsent.append(data)
+            self._unsent_size += len(data)
+            if self._unsent_size > MAX_UNSENT and not self._paused:
+                self._pause(True)
+            if self.outcome == "continued" and data.startswith(b'data: {"error"'):
+                self.outcome, said = "failed", data[6:506].decode(errors="replace").strip()
+                failures.log_failure(self._head, self._first_bytes, "the engine's error", said)
+        if not more:
+            self._complete = True
+            self._get_off()
+        self._news.set()
+
+    def _keep(self, notes: bytes | None) -> None:
+        if notes is None:
+            self._notes = None
+        elif notes and self._notes is not None:
+            self._notes += b"," + notes if self._notes else notes
+            if not self._charge(len(notes) + 1) or len(self._notes) > MAX_NOTES:
                 self._notes = None
-            await self._response.prepare(self._request)
-        rest, ended = b"", False
-        async for data in reply.content.iter_any():
-            if marked:
-                data, notes, rest = stream_notes.split(rest + data)
-                ended = stream_notes.END in notes[-1:]
-                self._keep(notes)
-            elif is_events:  # whole events only, so that an error event can follow a cut
-                events, gap, rest = (rest + data).rpartition(b"\n\n")
-                data = events + gap
-            if data:
-                self._delivered = True
-                if not marked:
-                    self._notes = None
-                await self._write(data, wait=not ended)
-            if ended:
-                return self._response
-        if marked:
-            raise EngineLost
-        await self._write(rest, wait=False)
-        return self._response
 
-    async def _write(self, data: bytes, wait: bool) -> None:
-        """What is written counts as delivered. `wait` slows the engine to a slow client's pace."""
-        writer, transport = self._request.writer, self._request.transport
-        await writer.write(data, drain=False)  # type: ignore[call-arg]
-        if wait and transport is not None and transport.get_write_buffer_size() > MAX_UNSENT:
-            # An engine's death cancels this wait, and aiohttp cannot wait again after that.
-            await asyncio.shield(writer.drain())
-
-    def _keep(self, notes: list[bytes]) -> None:
-        for note in notes:
-            if note and note != stream_notes.END and self._notes is not None:
-                self._notes += b"," + note
-                fits = self._charge(len(note) + 1) and len(self._notes) <= MAX_NOTES
-                if note == stream_notes.LOST or not fits:
-                    self._notes = None
-
-    async def _fail(self, failure: Failure) -> web.StreamResponse:
-        if self._response is None:
-            return failure.response()
-        if self._is_events:
-            # Clients of the Anthropic and Responses routes look for the event's name.
-            named = self._request.path.endswith(("/messages", "/responses"))
-            with suppress(ConnectionError):
-                await self._response.write(
-                    b"event: error\n" * named + b"data: %b\n\n" % failure.body
+    def lost(self) -> None:
+        assert self._upstream is not None
+        planned, self._upstream, self.outcome = self._upstream.planned, None, "resent"
+        if self.fragile:
+            return self.fail(failures.cut("the engine died, and this response cannot be continued"))
+        if not planned and self._head.method != "GET":
+            self._deaths += 1
+            progress = len(self._notes or b"")
+            if progress == self._progress_at_death or self._deaths == MAX_DEATHS:
+                message = (
+                    f"this request was in flight at {self._deaths} engine deaths and may have "
+                    "caused them, so it is not sent again"
                 )
-        elif self._request.transport is not None:
-            self._request.transport.abort()  # the only way left to say that the body is not whole
-        return self._response
+                # Not a 5xx, which a router would take to its other workers.
+                return self.fail(Failure(422, "poison", message))
+            self._progress_at_death = progress
+        self.outcome = "continued" if self._notes else "resent"
+        self._switch.counts[self.outcome] += 1
+        return self._switch.hold(self)
+
+    def fail(self, failure: Failure) -> None:
+        self._get_off()
+        self._failure, self.outcome = failure, self.outcome and "failed"
+        self._switch.counts[failure.reason] += 1
+        failures.log_failure(self._head, self._first_bytes, failure.status, failure.message)
+        self._news.set()

@@ -1,60 +1,92 @@
 """Our metrics, which follow the engine's own on /metrics."""
 
+import asyncio
+import time
+import typing
 from collections.abc import Iterator
+from contextlib import suppress
 
-from prometheus_client import CollectorRegistry, Counter, generate_latest
+from msgspec.structs import replace
+from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from shadow_core.base.folder import Folder
-from shadow_core.gateway.upstream import Switch
-from shadow_core.protocol import history
+from shadow_core.base import asgi
+from shadow_core.gateway.failures import Reason
+from shadow_core.gateway.switch import Switch
+from shadow_core.protocol.engine_client import Response
+from shadow_core.protocol.history import Cause
+from shadow_core.protocol.tunnel import RequestHead
 
-CAUSES = ("killed", "error", "hang", "switchover", "stopped")
+ROUTES = ("/metrics", "/metrics/", "/prometheus/metrics")  # the last is TensorRT-LLM's
+ENGINE_WAIT = 1.0
+SCRAPE_DEADLINE = 8.0  # below Prometheus's own, so that ours are seen when the engine hangs
+_TEXT = b"text/plain; version=0.0.4; charset=utf-8"
+_NEGOTIATED = (b"accept", b"accept-encoding")
 
 
 class Metrics(Collector):
-    def __init__(self, folder: Folder, switch: Switch) -> None:
-        self._folder, self._switch = folder, switch
+    """They are read from the switch, since the library's own counters may be kept in files."""
+
+    def __init__(self, switch: Switch) -> None:
+        self._switch = switch
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        self.held = self._counter("held", "Times that a request waited for an engine.")
-        self.carried = self._counter("carried", "Requests carried over an engine's death.", "how")
-        self.failed = self._counter("failed", "Requests that the gateway failed.", "reason")
-        for how in ("continued", "resent"):
-            self.carried.labels(how)
-        for reason in ("unavailable", "cut", "poison", "too_large"):
-            self.failed.labels(reason)
 
-    def _counter(self, name: str, text: str, *labels: str) -> Counter:
-        return Counter(f"shadow_engine_requests_{name}", text, labels, registry=self._registry)
+    async def serve(self, head: RequestHead, send: asgi.Send) -> None:
+        """Ours are served even with no engine, which is when they matter most."""
+        theirs = await self._scrape(head)
+        is_text = asgi.header(theirs.headers, b"content-type").startswith(b"text/plain")
+        wants_text = b"text/plain" in asgi.header(head.headers, b"accept")
+        if theirs.status in (401, 403) or (theirs.status == 200 and not (is_text or wants_text)):
+            await send(asgi.start(theirs.status, theirs.headers))
+            await send(asgi.body(theirs.body, more=False))
+        else:
+            text = theirs.body if theirs.status == 200 and is_text else b""
+            ours = generate_latest(self._registry)
+            await asgi.respond(send, 200, [(b"content-type", _TEXT)], text + ours)
 
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
+    async def _scrape(self, head: RequestHead) -> Response:
+        plain = replace(head, headers=[h for h in head.headers if h[0] not in _NEGOTIATED])
+        give_up = time.monotonic() + ENGINE_WAIT * (self._switch.state is not None)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SCRAPE_DEADLINE):
+                while (upstream := self._switch.ready()) or time.monotonic() < give_up:
+                    with suppress(ConnectionError):  # it may die under us
+                        if upstream is not None:
+                            return await upstream.client.fetch(plain, logged=False)
+                    await asyncio.sleep(0.01)
+                    if time.monotonic() > give_up and upstream is self._switch.ready():
+                        break
+        return Response()
 
     def collect(self) -> Iterator[Metric]:
-        past, roster = history.read(self._folder), self._switch.roster
-        last = past["recent"][-1] if past["recent"] else {}
+        roster, counts = self._switch.roster, self._switch.counts
+        past = roster.history
+        kept = past.recent[-1].cached_tokens if past.recent else 0
         for name, text, value in (
             ("active", "Whether an engine serves.", bool(roster.with_role("active"))),
             ("armed", "Whether a shadow is parked.", bool(roster.with_role("shadow"))),
-            ("requests_waiting", "Requests being held now.", self._switch.holding),
-            (
-                "cache_kept_tokens",
-                "Tokens kept by the last failover.",
-                last.get("cached_tokens", 0),
-            ),
+            ("has_served", "Whether an engine has ever served.", past.revision > 0),
+            ("requests_waiting", "Requests being held now.", len(self._switch.held)),
+            ("cache_kept_tokens", "Tokens kept by the last failover.", kept),
         ):
             yield GaugeMetricFamily(f"shadow_engine_{name}", text, value)
-        yield CounterMetricFamily(
-            "shadow_engine_cache_kept", "Failovers that kept the cache.", past["kept"]
-        )
-        causes = dict.fromkeys(CAUSES, 0) | past["causes"]
+        for name, text, value in (
+            ("cache_kept", "Failovers that kept the cache.", past.kept),
+            ("requests_held", "Times that a request waited for an engine.", counts["held"]),
+        ):
+            yield CounterMetricFamily(f"shadow_engine_{name}", text, value)
+        causes = {cause: past.causes.get(cause, 0) for cause in typing.get_args(Cause)}
+        carried = {how: counts[how] for how in ("continued", "resent")}
+        failed = {reason: counts[reason] for reason in typing.get_args(Reason)}
         for name, text, label, values in (
             ("failovers", "Failovers by cause.", "cause", causes),
-            ("failover_seconds", "Time in each phase of failovers.", "phase", past["seconds"]),
+            ("failover_seconds", "Time in each phase of failovers.", "phase", past.seconds),
+            ("requests_carried", "Requests carried over an engine's death.", "how", carried),
+            ("requests_failed", "Requests that the gateway failed.", "reason", failed),
         ):
             family = CounterMetricFamily(f"shadow_engine_{name}", text, labels=[label])
-            for key, value in values.items():
-                family.add_metric([key], value)
+            for key, count in values.items():
+                family.add_metric([key], count)
             yield family

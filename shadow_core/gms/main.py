@@ -11,43 +11,29 @@ import secrets
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from shadow_core.base import processes
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder, try_lock
 from shadow_core.base.logs import log
 from shadow_core.pages.backend import HOST, PAGE, open_backend
-from shadow_core.protocol import transport
-from shadow_core.protocol.transport import Channel, Message
+from shadow_core.protocol import gms, transport
+from shadow_core.protocol.records import Refusal
+from shadow_core.protocol.transport import Channel, Listener
 
-PROTOCOL = 1
 MAX_PAGES = 65536
 MAX_SIZE = 1 << 44
-T = TypeVar("T")
 
 
-def held_lock(folder: Folder, device: str, name: str) -> Path:
-    """Engines share this lock while they hold a set's pages, which a new GMS must wait for."""
-    return folder.path / f"gms-{device}.{name}.held"
-
-
-def _field(message: Message, key: str, kind: type[T]) -> T:
-    value = message.get(key)
-    if type(value) is not kind:
-        raise ShadowError(f"GMS needs {key!r} as {kind.__name__}")
-    return value
-
-
-def _name(value: object) -> str:
-    if not isinstance(value, str) or not re.fullmatch(r"[\w-]{1,64}", value, re.ASCII):
+def _name(value: str) -> str:
+    if not re.fullmatch(r"[\w-]{1,64}", value, re.ASCII):
         raise ShadowError("GMS names are 1 to 64 letters, digits, _ and -")
     return value
 
 
-def _size(value: object) -> int:
-    if type(value) is not int or not 0 < value <= MAX_SIZE or value % PAGE:
+def _size(value: int) -> int:
+    if not 0 < value <= MAX_SIZE or value % PAGE:
         raise ShadowError(f"GMS sizes are multiples of {PAGE}, up to {MAX_SIZE}")
     return value
 
@@ -55,10 +41,10 @@ def _size(value: object) -> int:
 @dataclass
 class PageSet:
     name: str
-    fingerprint: Message
+    fingerprint: dict[str, Any]
     generation: str
     pages: dict[str, tuple[int, int]] = field(default_factory=dict)  # descriptor, size
-    facts: Message | None = None  # set by the commit
+    facts: gms.Facts | None = None  # set by the commit
 
     def make_room(self, pages: list[str]) -> None:
         if len({*self.pages, *pages}) != len(self.pages) + len(pages):
@@ -77,21 +63,26 @@ class Service:
         lease: PageSet | None = None
         try:
             while True:
-                message, fds = await channel.next()
+                fds: list[int] = []
                 try:
-                    sent: list[int] = []
-                    if message.get("op") in ("status", "ping"):
-                        reply = self._status()
+                    request, fds = await channel.next(gms.GmsRequest)
+                    if isinstance(request, gms.GetGmsStatus):
+                        channel.reply(request, self._status())
                     elif lease is None:
-                        lease = await self._open(message, channel)
-                        reply = {"generation": lease.generation, "facts": lease.facts}
+                        if not isinstance(request, gms.Open):
+                            raise ShadowError("GMS expects 'open' first")
+                        lease = await self._open(request, channel)
+                        channel.reply(request, gms.Opened(lease.generation, lease.facts))
                     elif lease.facts is None:
-                        reply, sent = self._write(lease, message, fds)
+                        channel.reply(request, None, self._write(lease, request, fds))
+                    elif isinstance(request, gms.Fetch):
+                        batch = list(lease.pages.items())[request.start :][: transport.MAX_FDS]
+                        sizes = {page: size for page, (_, size) in batch}
+                        channel.reply(request, sizes, [fd for _, (fd, _) in batch])
                     else:
-                        reply, sent = self._read(lease, message)
-                    channel.send(reply, sent)
+                        raise ShadowError("a committed set can only be fetched")
                 except ShadowError as error:
-                    channel.send(transport.failure(error))
+                    channel.send(Refusal.of(error))
                 finally:
                     transport.close_all(fds)
         finally:
@@ -99,19 +90,15 @@ class Service:
                 del self._sets[lease.name]
                 transport.close_all(fd for fd, _ in lease.pages.values())
 
-    def _status(self) -> Message:
+    def _status(self) -> gms.GmsStatus:
         sizes = (size for held in self._sets.values() for _, size in held.pages.values())
-        return {"pid": os.getpid(), "device": self._device, "bytes": sum(sizes)}
+        return gms.GmsStatus(os.getpid(), self._device, sum(sizes))
 
-    async def _open(self, message: Message, channel: Channel) -> PageSet:
-        if message.get("op") != "open":
-            raise ShadowError("GMS expects 'open' first")
-        if message.get("protocol") != PROTOCOL:
-            raise ShadowError(f"GMS speaks protocol {PROTOCOL}, not {message.get('protocol')!r}")
-        if message.get("device") != self._device:
-            raise ShadowError(f"this GMS serves {self._device}, not {message.get('device')!r}")
-        name, fingerprint = _name(message.get("set")), _field(message, "fingerprint", dict)
-        returning = _name(message["generation"]) if "generation" in message else None
+    async def _open(self, request: gms.Open, channel: Channel) -> PageSet:
+        if request.device != self._device:
+            raise ShadowError(f"this GMS serves {self._device}, not {request.device!r}")
+        name, fingerprint = _name(request.set), request.fingerprint
+        returning = None if request.generation is None else _name(request.generation)
         while True:
             self._check_fingerprint(fingerprint)
             found = self._sets.get(name)
@@ -127,12 +114,12 @@ class Service:
                 raise ConnectionResetError("the client left while it waited")
 
     def _held_elsewhere(self, name: str) -> bool:
-        fd = try_lock(held_lock(self._folder, self._device, name))
+        fd = try_lock(gms.held_lock(self._folder, self._device, name))
         if fd is not None:
             os.close(fd)
         return fd is None
 
-    def _check_fingerprint(self, theirs: Message) -> None:
+    def _check_fingerprint(self, theirs: dict[str, Any]) -> None:
         for held in self._sets.values():
             ours = held.fingerprint
             if keys := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
@@ -142,51 +129,45 @@ class Service:
                     f"({detail}); use another folder, or stop that worker and its GMS"
                 )
 
-    def _write(self, lease: PageSet, message: Message, fds: list[int]) -> tuple[Message, list[int]]:
-        match message.get("op"):
-            case "allocate":
-                page, size = _name(message.get("page")), _size(message.get("size"))
+    def _write(self, lease: PageSet, request: gms.GmsRequest[Any], fds: list[int]) -> list[int]:
+        """Returns the descriptors for the reply."""
+        match request:
+            case gms.Allocate():
+                page, size = _name(request.page), _size(request.size)
                 lease.make_room([page])
-                fd = self._backends[message.get("host") is True].create(size)
+                fd = self._backends[request.host].create(size)
                 lease.pages[page] = fd, size
-                return {}, [fd]
-            case "free":
-                if (page := _name(message.get("page"))) not in lease.pages:
-                    raise ShadowError(f"GMS has no page {page}")
-                os.close(lease.pages.pop(page)[0])
-            case "restore":
-                sizes = {_name(k): _size(v) for k, v in _field(message, "pages", dict).items()}
+                return [fd]
+            case gms.Free():
+                if _name(request.page) not in lease.pages:
+                    raise ShadowError(f"GMS has no page {request.page}")
+                os.close(lease.pages.pop(request.page)[0])
+            case gms.Restore():
+                sizes = {_name(page): _size(size) for page, size in request.pages.items()}
                 if len(sizes) != len(fds):
                     raise ShadowError("GMS needs one descriptor for each restored page")
                 lease.make_room(list(sizes))
                 lease.pages.update(zip(sizes, zip(fds, sizes.values(), strict=True), strict=True))
                 fds.clear()
-            case "commit":
-                lease.facts = _field(message, "facts", dict)
+            case gms.Commit():
+                lease.facts = request.facts
                 log.info("holds %s (%d pages)", lease.name, len(lease.pages))
-            case op:
-                raise ShadowError(f"GMS has no operation {op!r} for a writer")
-        return {}, []
-
-    def _read(self, lease: PageSet, message: Message) -> tuple[Message, list[int]]:
-        if message.get("op") != "fetch":
-            raise ShadowError("a committed set can only be fetched")
-        start = _field(message, "start", int)
-        batch: list[Any] = list(lease.pages.items())[start:][: transport.MAX_FDS]
-        return {"pages": {page: size for page, (_, size) in batch}}, [fd for _, (fd, _) in batch]
+            case _:
+                raise ShadowError(f"a writer cannot send {type(request).__name__}")
+        return []
 
 
-async def serve(folder: Folder, device: str) -> int:
+async def serve(path: str, device: str) -> int:
+    folder = Folder(path)
     service = Service(folder, device)
     folder.claim(f"gms-{device}")
-    server = asyncio.create_task(
-        transport.serve(transport.listen(folder.socket(f"gms-{device}")), service.converse)
-    )
-    processes.on_stop(lambda _: server.cancel())
+    processes.background(Listener(folder.socket(f"gms-{device}")).serve(service.converse))
+    stopped = asyncio.Event()
+    processes.on_stop(lambda _: stopped.set())
     log.info("serves %s", device)
-    await asyncio.wait([server])
-    return 0 if server.cancelled() else 1
+    await stopped.wait()
+    return 0
 
 
 if __name__ == "__main__":
-    processes.run("gms", serve(Folder(sys.argv[1]), sys.argv[2]))
+    processes.run("gms", serve(*sys.argv[1:]))

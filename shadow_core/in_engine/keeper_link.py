@@ -2,7 +2,7 @@
 
 import functools
 import gc
-import json
+import itertools
 import os
 import signal
 import sys
@@ -10,21 +10,27 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from shadow_core.base import logs, processes
 from shadow_core.base.errors import ShadowError, TransientError
-from shadow_core.base.folder import Folder
+from shadow_core.base.folder import Folder, occupy
 from shadow_core.base.settings import IN_ENGINE_VARIABLE
 from shadow_core.in_engine.hooks import Hooks, Original
-from shadow_core.monitoring.heartbeat import PROCESS, Heartbeat
-from shadow_core.protocol.transport import Channel, Message
+from shadow_core.monitoring.heartbeat import COMPILE_ALLOWANCE, PROCESS, TICK, Heartbeat
+from shadow_core.protocol import engine as messages
+from shadow_core.protocol import records
+from shadow_core.protocol.control import Join
+from shadow_core.protocol.engine import EngineRequest, EngineSettings, Order
+from shadow_core.protocol.records import Answer, R
+from shadow_core.protocol.transport import Channel
 
-TICK = 0.25
 COMPILERS = ("/triton/compiler/", "/torch/_inductor/", "/torch/_dynamo/convert", "/jit/", "/nvrtc")
-COMPILE_ALLOWANCE = 600.0
+MAX_REASON = 2000
 
+Dispatch = Callable[[Callable[[], None]], object]
 
 _installed: list[Hooks] = []
 
@@ -35,8 +41,8 @@ def _link(_pid: int) -> "KeeperLink":
 
 
 def connect() -> "KeeperLink":
-    """This process's membership. The first call must come from the thread that runs the engine."""
-    return _link(os.getpid())  # a forked child is a member of its own
+    """This process's link. The first call must come from the thread that runs the engine."""
+    return _link(os.getpid())  # a forked child has a link of its own
 
 
 def install(hooks: Hooks) -> None:
@@ -73,58 +79,70 @@ def guarded(original: Original, *args: Any, **kwargs: Any) -> Any:
         connect().fail(error)
 
 
+def settings() -> EngineSettings:
+    return records.decode(os.environ[IN_ENGINE_VARIABLE], EngineSettings)
+
+
 class KeeperLink:
     def __init__(self) -> None:
-        settings = json.loads(os.environ[IN_ENGINE_VARIABLE])
-        self.folder = Folder(settings["dir"])
-        self.engine: str = settings["engine"]
-        self.kv: str = settings["kv"]
-        self.cautious: bool = settings["cautious"]  # the last start failed, so take no shortcut
+        given = settings()
+        self.folder = Folder(given.dir)
+        self.engine, self.kv, self.cautious = given.engine, given.kv, given.cautious
         self.on_tick: Callable[[], None] = lambda: None
-        self._handlers: dict[str, Callable[..., Any]] = {}
-        self._dispatch: dict[str, Callable[[Callable[[], None]], object]] = {}
+        self._handlers: dict[type, tuple[Callable[[Any], Any], Dispatch]] = {}
         self._before_parking: list[Callable[[], object]] = []
-        self._turn = threading.Event()
+        self._serials = itertools.count()
+        self._asked: dict[int, Future[Answer]] = {}
         self._thread = threading.current_thread()
         processes.raise_descriptor_limit()
-        self.heartbeat = Heartbeat.create(
-            self.folder.engines / self.engine / f"{os.getpid()}.heartbeat"
-        )
+        occupy(self.folder.engines / self.engine)
+        self.heartbeat, shared = Heartbeat.create()
         self._channel = Channel.connect(self.folder.keeper_socket(self.engine))
         read_end, write_end = os.pipe()
         processes.tether(read_end, os.getpgrp())
-        self._channel.send({"op": "join", "pid": os.getpid()}, [write_end])
+        self._channel.send(Join(os.getpid()), [write_end, shared])
         os.close(write_end)
-        self.offer(audit=_installed[0].audit, turn=self._turn.set, checks_done=self._checks_done)
-        threading.Thread(target=self._obey, name="shadow-orders", daemon=True).start()
-        threading.Thread(target=self._tick, name="shadow-heartbeat", daemon=True).start()
+        os.close(shared)
+        self.offer(messages.Audit, lambda _: _installed[0].audit())
+        self.offer(messages.ChecksDone, self._checks_done)
+        self.start_thread("shadow-orders", self._obey)
+        self.start_thread("shadow-heartbeat", self._tick)
         threading.Thread(target=self._report_exit, name="shadow-exit", daemon=False).start()
+
+    def start_thread(self, name: str, work: Callable[[], None]) -> None:
+        """A thread whose failure ends the engine."""
+        threading.Thread(target=guarded, args=[work], name=name, daemon=True).start()
 
     def offer(
         self,
-        dispatch: Callable[[Callable[[], None]], object] = lambda order: order(),
-        **handlers: Callable[..., Any],
+        kind: type[Order[R]],
+        handler: Callable[[Any], R],
+        dispatch: Dispatch = lambda order: order(),
     ) -> None:
-        """Take these orders from the keeper. `dispatch` may move them to another thread."""
-        self._handlers |= handlers
-        self._dispatch |= dict.fromkeys(handlers, dispatch)
-        self._channel.send({"op": "offer", "orders": list(handlers)})
+        """Take this order from the keeper. `dispatch` may move it to another thread."""
+        self._handlers[kind] = handler, dispatch
+        self._channel.send(messages.Offer([records.op(kind)]))
+
+    def ask(self, request: EngineRequest[None]) -> Future[Answer]:
+        request.serial = next(self._serials)
+        answer = self._asked[request.serial] = Future()
+        self._channel.send(request)
+        return answer
 
     def before_parking(self, callback: Callable[[], object]) -> None:
         """Run this once the keeper's own requests are over, before any client's arrive."""
         self._before_parking.append(callback)
 
-    def _checks_done(self) -> None:
+    def _checks_done(self, _: messages.ChecksDone) -> None:
         for callback in self._before_parking:
             callback()
 
-    def progress(self, phase: str) -> None:
-        self._channel.send({"op": "progress", "phase": phase})
+    def progress(self, phase: str, waiting: bool = False) -> None:
+        self._channel.send(messages.Progress(phase, waiting))
 
     def wait_for_turn(self, device: str) -> None:
         """Engines take turns to start, since there is memory for one start at a time."""
-        self._channel.send({"op": "turn", "device": device})
-        self._turn.wait()
+        self.ask(messages.TakeTurn(device)).result()
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -148,35 +166,39 @@ class KeeperLink:
         if not isinstance(error, ShadowError):
             traceback.print_exception(error)
             text = f"{type(error).__name__}: {text}"
-        self._end(
-            reason=text[:4096],
+        failure = messages.Fail(
+            reason=text[:MAX_REASON],
             # Nothing is known of the cache after an illegal access, say.
             suspect="out of memory" not in text.lower(),
             transient=isinstance(error, ConnectionError | TransientError),  # GMS died, say
+            raised=not isinstance(error, ShadowError),
         )
+        self._end(failure)
 
-    def _end(self, **ending: Any) -> NoReturn:
+    def _end(self, failure: messages.Fail) -> NoReturn:
         with suppress(OSError, ValueError):
             sys.stdout.flush()
-            self._channel.send({"op": "fail", **ending})
+            self._channel.send(failure)
             time.sleep(1)  # the keeper kills us, once it has read why
         os.killpg(0, signal.SIGKILL)
         raise AssertionError
 
     def _report_exit(self) -> None:
         threading.main_thread().join()  # returns as the interpreter starts to shut down
-        self._end(reason="an engine process exited; its log is above", suspect=False)
+        self._end(messages.Fail(f"process {os.getpid()} exited; its log is above", suspect=False))
 
     def _obey(self) -> None:
-        with self.guard():
-            while True:
-                message, _ = self._channel.receive()
-                self._dispatch[message["op"]](functools.partial(self._carry_out, message))
+        while True:
+            record: records.Record = self._channel.receive(Order, Answer)[0]
+            if isinstance(record, Order):
+                self._handlers[type(record)][1](functools.partial(self._carry_out, record))
+            elif isinstance(record, Answer):
+                with suppress(InvalidStateError):  # its asker has given up
+                    self._asked.pop(record.serial).set_result(record)
 
-    def _carry_out(self, order: Message) -> None:
+    def _carry_out(self, order: Order[Any]) -> None:
         with self.guard():
-            result = self._handlers[order["op"]](**order["arguments"])
-            self._channel.send({"op": "done", "id": order["id"], "result": result})
+            self._channel.reply(order, self._handlers[type(order)][0](order))
 
     def _tick(self) -> None:
         compiling_since = None
@@ -186,7 +208,8 @@ class KeeperLink:
             if self.heartbeat.overdue() > 2 * TICK and self._is_compiling():
                 compiling_since = compiling_since or time.monotonic()
                 if time.monotonic() - compiling_since < COMPILE_ALLOWANCE:
-                    self._channel.send({"op": "compiling"})
+                    with suppress(BlockingIOError):
+                        self._channel.send(messages.Compiling())
             else:
                 compiling_since = None
             time.sleep(TICK)

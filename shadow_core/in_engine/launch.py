@@ -10,6 +10,7 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.base.processes import module_command
 from shadow_core.base.settings import Listen, Options, Spec
 from shadow_core.in_engine.hooks import Hooks
+from shadow_core.protocol.control import Start
 
 
 def become_worker(
@@ -36,4 +37,4 @@ def become_worker(
     )
     module = "shadow_core.keeper.main" if options.join else "shadow_core.supervisor.main"
     sys.stdout.flush()
-    os.execve(sys.executable, module_command(module), os.environ | spec.environment())
+    os.execve(sys.executable, module_command(module), os.environ | Start(spec).environment())

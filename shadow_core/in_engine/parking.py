@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from shadow_core.in_engine.keeper_link import TICK, KeeperLink, get_ready
+from shadow_core.in_engine.keeper_link import KeeperLink, get_ready
 from shadow_core.in_engine.memory.lease import Lease
 from shadow_core.journal.rows import Changes, Journal, Units
-from shadow_core.monitoring.heartbeat import SCHEDULER
+from shadow_core.monitoring.heartbeat import SCHEDULER, TICK
 from shadow_core.pages.backend import round_up
-from shadow_core.protocol.transport import Message
+from shadow_core.protocol import engine as orders
 
 # A step gets this much time for each of its tokens, on top of the hang timeout.
 SECONDS_PER_TOKEN = {True: 0.002, False: 0.05}
@@ -64,15 +64,12 @@ class Parking:
             rouse()
 
         link.on_tick = rouse
-        link.offer(
-            dispatch,
-            halt=self._halt,
-            open_journal=self._open_journal,
-            resume=self._resume,
-            discard=self._discard,
-            restart=self._restart,
-            release=cache.release,
-        )
+        link.offer(orders.Halt, self._halt, dispatch)
+        link.offer(orders.OpenJournal, self._open_journal, dispatch)
+        link.offer(orders.Resume, self._resume, dispatch)
+        link.offer(orders.Discard, self._discard, dispatch)
+        link.offer(orders.Restart, self._restart, dispatch)
+        link.offer(orders.Release, lambda _: cache.release(), dispatch)
 
     def turn(self, progressed: bool = True) -> bool:
         """True if the engine has just been promoted."""
@@ -100,16 +97,18 @@ class Parking:
         self._steps.popleft()
         self.allow()
 
-    def _halt(self, lineage: str) -> bool:
-        self._lineage = lineage
-        self._parked = self._cache.clear(lineage)
+    def _halt(self, order: orders.Halt) -> bool:
+        self._lineage = order.lineage
+        self._parked = self._cache.clear(order.lineage)
         if self._parked:
             get_ready()
         return self._parked
 
-    def _open_journal(self, device: str, fingerprint: Message) -> None:
+    def _open_journal(self, order: orders.OpenJournal) -> None:
         self.allow(seconds=3600)  # GMS may be restarting
-        lease = Lease(self._link.folder, device, f"journal-{self._lineage}", fingerprint)
+        lease = Lease(
+            self._link.folder, order.device, f"journal-{self._lineage}", order.fingerprint
+        )
         size = round_up(Journal.size(self._cache.units, self._cache.width))
         if lease.facts is None:
             lease.allocate("journal", size, host=True)
@@ -124,8 +123,7 @@ class Parking:
             if len(changes.units):
                 self._cache.follow(changes)
 
-    def _resume(self) -> int | None:
-        """Serve on the kept cache, and say how many tokens it has. None if it cannot be trusted."""
+    def _resume(self, _: orders.Resume) -> int | None:
         if self._journal is None or not self._journal.valid:
             return None
         self._follow()
@@ -134,12 +132,12 @@ class Parking:
         self._parked = False
         return kept
 
-    def _discard(self) -> None:
+    def _discard(self, _: orders.Discard) -> None:
         if self._journal is not None:
             self._journal.invalidate()
         self._cache.clear(self._lineage)
 
-    def _restart(self) -> None:
+    def _restart(self, _: orders.Restart) -> None:
         if self._journal is not None:
             self._journal.format()
         self._cache.journal = self._journal

@@ -4,26 +4,9 @@ import asyncio
 import fcntl
 import os
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable
 from pathlib import Path
-from typing import TypeVar
-
-T = TypeVar("T")
-
-
-async def in_thread(wait: Callable[[], T]) -> T:
-    """Run a wait that may never end, on a thread that need not be joined."""
-    loop = asyncio.get_running_loop()
-    result: asyncio.Future[T] = loop.create_future()
-
-    def run() -> None:
-        try:
-            loop.call_soon_threadsafe(result.set_result, wait())
-        except Exception as error:
-            loop.call_soon_threadsafe(result.set_exception, error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.shield(result)
 
 
 class Lock:
@@ -31,22 +14,36 @@ class Lock:
 
     def __init__(self, folder: Path) -> None:
         self._fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        self._taken: asyncio.Future[float] | None = None
         self._given_up = False
+        self.is_held = False
 
     def try_take(self) -> bool:
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
+        self.is_held = True
         return True
 
-    def take(self) -> None:
-        """Block, with no polling."""
-        fcntl.flock(self._fd, fcntl.LOCK_EX)
-        if self._given_up:
-            self.give_up()
+    def take(self) -> Awaitable[float]:
+        """Wait on a thread, with no polling. Gives the moment at which the lock came."""
+        if self._taken is None:
+            loop = asyncio.get_running_loop()
+            taken = self._taken = loop.create_future()
+
+            def wait() -> None:
+                fcntl.flock(self._fd, fcntl.LOCK_EX)
+                self.is_held = True
+                if self._given_up:
+                    return self.give_up()
+                loop.call_soon_threadsafe(taken.set_result, time.monotonic())
+                return None
+
+            threading.Thread(target=wait, daemon=True).start()
+        return asyncio.shield(self._taken)
 
     def give_up(self) -> None:
         """Free the lock for good, also if a wait for it is still under way."""
-        self._given_up = True
+        self._given_up, self.is_held = True, False
         fcntl.flock(self._fd, fcntl.LOCK_UN)

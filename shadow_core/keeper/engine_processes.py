@@ -3,11 +3,9 @@
 import asyncio
 import ctypes
 import itertools
-import json
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,86 +15,89 @@ from typing import Any
 import psutil
 
 from shadow_core.base.errors import ShadowError
-from shadow_core.base.folder import Folder
-from shadow_core.base.processes import Child
-from shadow_core.base.settings import FILES_VARIABLE, IN_ENGINE_VARIABLE, Spec
+from shadow_core.base.processes import Child, background, describe_exit, readable
+from shadow_core.base.settings import IN_ENGINE_VARIABLE, Spec
 from shadow_core.monitoring.heartbeat import Heartbeat
-from shadow_core.protocol import transport
-from shadow_core.protocol.transport import Channel, Message
+from shadow_core.protocol import records, transport
+from shadow_core.protocol.engine import EngineRequest, EngineSettings, Event, Fail, Offer, Order
+from shadow_core.protocol.history import Ending
+from shadow_core.protocol.records import Answer, R, Record
+from shadow_core.protocol.transport import Channel
 
+GONE_DEADLINE = 120.0
 _PR_SET_CHILD_SUBREAPER = 36
-
-
-@dataclass(frozen=True)
-class Ending:
-    cause: str  # killed, error, hang, switchover or stopped
-    reason: str
-    suspect: bool = False  # the KV cache may be damaged
-    transient: bool = True  # another start may well succeed
-    at: float = field(default_factory=time.monotonic)
-
-    @property
-    def planned(self) -> bool:
-        return self.cause in ("switchover", "stopped")
+_FIRST_VICTIM = b"1000"  # the highest oom_score_adj
 
 
 @dataclass
 class LinkedProcess:
+    """One that runs code of ours, and so has a line to the keeper."""
+
     pid: int
     channel: Channel
-    heartbeat: Heartbeat
     tether: int
+    handles: tuple[int, int]  # its pidfd and its heartbeat's descriptor, for other keepers
+    heartbeat: Heartbeat
     orders: set[str] = field(default_factory=set)
     device: str | None = None
 
 
+def _stat(pid: int) -> tuple[str, int]:
+    """A process's name, and its exit code once it has begun to die. 0 where that is not known."""
+    try:
+        name, _, fields = Path(f"/proc/{pid}/stat").read_bytes().partition(b"(")[2].rpartition(b")")
+        code = os.waitstatus_to_exitcode(int(fields.split()[-1]))
+        return f"process {pid} ({name.decode(errors='replace')})", code
+    except (OSError, ValueError, IndexError):
+        return f"process {pid}", 0
+
+
 def was_killed(zombie: psutil.Process) -> bool:
-    status = int(Path(f"/proc/{zombie.pid}/stat").read_text().split()[-1])
-    return os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
+    return _stat(zombie.pid)[1] == -signal.SIGKILL
 
 
-def _copies(files: dict[str, str]) -> dict[str, str]:
-    """They are in this process's memory, where nobody can edit or delete them."""
-    paths = {}
-    for path, text in files.items():
-        fd = os.memfd_create("shadow-engine-file")
-        os.write(fd, text.encode(errors="surrogateescape"))
-        paths[path] = f"/proc/{os.getpid()}/fd/{fd}"
-    return paths
+def death_of(pid: int) -> Ending:
+    name, code = _stat(pid)
+    return Ending("killed", f"{name} {describe_exit(code) if code else 'died'}")
 
 
 class EngineProcesses:
     def __init__(
         self,
-        folder: Folder,
-        engine: str,
         spec: Spec,
-        cautious: bool,
-        on_event: Callable[[LinkedProcess, Message], None],
+        settings: EngineSettings,
+        on_message: Callable[[LinkedProcess, Record], None],
         on_end: Callable[[Ending], None],
+        outsider: Callable[[], int | None],
     ) -> None:
-        """`on_end` is called once, on whichever thread saw the end first."""
-        self._home = folder.engines / engine
-        self._on_event, self._on_end = on_event, on_end
+        """`on_end` is called once, on whichever thread saw the end first.
+
+        `outsider` gives a child of the keeper's that is no part of the engine.
+        """
+        self._on_message, self._on_end, self._outsider = on_message, on_end, outsider
         self._once = threading.Lock()
-        self._numbers = itertools.count()
-        self._awaited: dict[int, asyncio.Future[Any]] = {}
-        self._watches: list[asyncio.Task[None]] = []
+        self._serials = itertools.count()
+        self._awaited: dict[int, asyncio.Future[Answer]] = {}
+        self._usual_score = Path("/proc/self/oom_score_adj").read_bytes()
         self.linked: list[LinkedProcess] = []
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay in sight
-        settings = {
-            "dir": str(folder.path),
-            "engine": engine,
-            "kv": spec.options.kv,
-            "cautious": cautious,
-        }
-        env = {IN_ENGINE_VARIABLE: json.dumps(settings), "PYTHONUNBUFFERED": "1"}
-        env |= spec.env | {FILES_VARIABLE: json.dumps(_copies(spec.files))}
-        self._top = Child(spec.command, env, speaker=engine)
-        self._watches.append(asyncio.create_task(self._watch_top()))
+        env = {IN_ENGINE_VARIABLE: records.encode(settings).decode(), "PYTHONUNBUFFERED": "1"}
+        self._top = Child(spec.command, env | spec.env, speaker=settings.engine)
+        self._watches = [background(self._watch_top())]
 
     def all(self) -> list[psutil.Process]:
-        return psutil.Process().children(recursive=True)
+        return [p for p in psutil.Process().children(recursive=True) if p.pid != self._outsider()]
+
+    def device_pids(self) -> list[int]:
+        return [process.pid for process in self.linked if process.device]
+
+    def set_expendable(self, expendable: bool) -> None:
+        """When the host runs out of memory, a shadow should go before the engine that serves."""
+        with suppress(OSError, psutil.Error):
+            for process in self.all():
+                with suppress(OSError):
+                    score = _FIRST_VICTIM if expendable else self._usual_score
+                    Path(f"/proc/{process.pid}/oom_score_adj").write_bytes(score)
 
     def end(self, ending: Ending) -> None:
         if self._once.acquire(blocking=False):
@@ -108,73 +109,76 @@ class EngineProcesses:
         """Wait until every process has been reaped, which is when its memory is back."""
         for watch in self._watches:
             watch.cancel()
-        await self._top.exited()
-        self._top.reap()
-        while left := self.all():
-            for process in left:
-                with suppress(psutil.Error, ChildProcessError):
-                    process.kill()
-                    os.waitpid(process.pid, os.WNOHANG)
-            await asyncio.sleep(0.01)
+        with suppress(TimeoutError):  # stuck in the driver, say: it must not hold up a new engine
+            async with asyncio.timeout(GONE_DEADLINE):
+                await self._top.exited()
+                self._top.reap()
+                while left := self.all():
+                    for process in left:
+                        with suppress(psutil.Error, ChildProcessError):
+                            process.kill()
+                            os.waitpid(process.pid, os.WNOHANG)
+                    await asyncio.sleep(0.01)
 
-    async def attend(self, channel: Channel, greeting: Message, tether: int) -> None:
+    async def attend(self, channel: Channel, pid: int, tether: int, shared: int) -> None:
         """Listen to one process for as long as it lives."""
-        pid = greeting["pid"]
-        process = LinkedProcess(pid, channel, Heartbeat(self._home / f"{pid}.heartbeat"), tether)
+        handles = os.pidfd_open(pid), shared
+        process = LinkedProcess(pid, channel, tether, handles, Heartbeat(shared))
         self.linked.append(process)
 
         def watch() -> None:
-            process.heartbeat.wait_for_death()
-            self.end(Ending("killed", f"process {pid} died"))
+            while not process.heartbeat.is_dead(wait=3600):
+                pass
+            self.end(death_of(pid))
 
         threading.Thread(target=watch, daemon=True).start()
         while True:
-            message, _ = await channel.next()
-            match message["op"]:
-                case "offer":
-                    process.orders.update(message["orders"])
-                case "done":
-                    if not (result := self._awaited.pop(message["id"])).cancelled():
-                        result.set_result(message["result"])
-                case "fail":
-                    transient = message.get("transient", False)
-                    self.end(Ending("error", message["reason"], message["suspect"], transient))
+            message: Record = (await channel.next(Event, EngineRequest, Answer))[0]
+            match message:
+                case Offer():
+                    process.orders.update(message.orders)
+                case Answer():
+                    if not (answer := self._awaited.pop(message.serial)).cancelled():
+                        answer.set_result(message)
+                case Fail():
+                    reason = f"{_stat(pid)[0]} raised " * message.raised + message.reason
+                    self.end(Ending("error", reason, message.suspect, message.transient))
                 case _:
-                    self._on_event(process, message)
+                    self._on_message(process, message)
 
-    async def tell(self, process: LinkedProcess, op: str, **arguments: Any) -> Any:
-        number = next(self._numbers)
-        result = self._awaited[number] = asyncio.get_running_loop().create_future()
-        with suppress(OSError):  # then it is dead, and the engine is about to end
-            process.channel.send({"op": op, "id": number, "arguments": arguments})
-        return await result
+    def takers(self, kind: type[Order[Any]]) -> list[LinkedProcess]:
+        return [process for process in self.linked if records.op(kind) in process.orders]
 
-    def takers(self, op: str) -> list[LinkedProcess]:
-        return [process for process in self.linked if op in process.orders]
-
-    async def order(self, op: str, **arguments: Any) -> list[Any]:
+    async def order(self, order: Order[R]) -> list[R]:
         """Give an order to each process that takes it, and return their results."""
-        if not (takers := self.takers(op)):
-            raise ShadowError(f"no process of the engine can {op}: one of its hooks never fired")
-        return await asyncio.gather(*(self.tell(process, op, **arguments) for process in takers))
+        if not (takers := self.takers(type(order))):
+            name = records.op(type(order))
+            raise ShadowError(f"no process of the engine can {name}: one of its hooks never fired")
+        answers = []
+        for process in takers:
+            order.serial = next(self._serials)
+            answers.append(self._awaited.setdefault(order.serial, asyncio.Future()))
+            with suppress(OSError):  # then it is dead, and the engine is about to end
+                process.channel.send(order)
+        return [order.result(await answer) for answer in answers]
 
     def watch_helpers(self) -> None:
         """From now on the top process's other children, a detokeniser say, are vital too."""
-        joined = {process.pid for process in self.linked}
+        linked = {process.pid for process in self.linked}
         for helper in psutil.Process(self._top.pid).children():
             with suppress(OSError, psutil.Error):
                 ended = helper.status() == psutil.STATUS_ZOMBIE and not was_killed(helper)
-                if helper.pid not in joined and not ended:
+                if helper.pid not in linked and not ended:
                     watch = self._watch_helper(helper.pid, os.pidfd_open(helper.pid))
-                    self._watches.append(asyncio.create_task(watch))
+                    self._watches.append(background(watch))
 
     async def _watch_helper(self, pid: int, pidfd: int) -> None:
-        await transport.readable(pidfd)
-        self.end(Ending("killed", f"process {pid} died"))
+        await readable(pidfd)
+        self.end(death_of(pid))
 
     async def _watch_top(self) -> None:
         if (code := await self._top.exited()) < 0:
-            self.end(Ending("killed", f"process {self._top.pid} got {signal.strsignal(-code)!r}"))
+            self.end(Ending("killed", f"{_stat(self._top.pid)[0]} {describe_exit(code)}"))
         else:
             reason = f"the engine exited with status {code}; its log is above"
             self.end(Ending("error", reason, transient=False))

@@ -5,20 +5,25 @@ The lock proves nothing: it is free while a dead engine's threads may run and it
 - The *near* fence passes once their main threads are dead, in about a millisecond. After it the
   journal is still, and we may serve from every unit that it does not call hot.
 - The *far* fence passes once their processes are wholly gone, and their GPU work with them.
+
+A parked shadow learns all that this needs from the other keepers while they live, so it needs no
+file. Files are for an engine that starts after a death.
 """
 
 import asyncio
-import shutil
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from typing import NamedTuple
 
-from shadow_core.base.folder import Folder, is_locked, read_json, write_json
-from shadow_core.keeper.engine_processes import Ending
+from msgspec.structs import replace
+
+from shadow_core.base.errors import ShadowError
+from shadow_core.base.folder import Folder, is_occupied, remove_home
+from shadow_core.base.processes import readable
 from shadow_core.monitoring.heartbeat import Heartbeat
-from shadow_core.protocol import transport
-from shadow_core.protocol.transport import Channel
+from shadow_core.protocol import records, transport
+from shadow_core.protocol.control import State, Witness
+from shadow_core.protocol.history import Ending, Term
 
 # An engine that dies this soon after it took over may have been killed by the cache it kept.
 SUSPICION_WINDOW = 10.0
@@ -26,80 +31,98 @@ SUSPICION_WINDOW = 10.0
 STRANGER_GRACE = 1.0
 
 
-@dataclass
-class Term:
-    """An engine's time as the active one, recorded in its folder before it touches anything."""
+class _Handles(NamedTuple):
+    """These work across PID namespaces."""
 
-    home: Path
-    since: float
-    took_over: bool
-    url: str | None = None  # what it told routers
-    ending: Ending | None = None
-
-    def save(self) -> None:
-        fields = {key: value for key, value in asdict(self).items() if key != "home"}
-        write_json(self.home / "term.json", fields)
-
-    @classmethod
-    def load(cls, home: Path) -> "Term | None":
-        if (fields := read_json(home / "term.json")) is None:
-            return None
-        ending = fields.pop("ending")
-        return cls(home, **fields, ending=Ending(**ending) if ending else None)
+    pidfds: list[int]
+    heartbeats: list[Heartbeat]
 
 
 class Fence:
     def __init__(self, folder: Folder, engine: str) -> None:
         self._folder, self._engine = folder, engine
-        self._pidfds: dict[str, list[int]] = {}
-        self.terms: list[Term] = []  # the earlier ones, oldest first
+        self._heard: dict[str, State] = {}  # the living, and the dead that may still matter
+        self._handles: dict[str, _Handles] = {}
+        self.terms: list[Term] = []  # the earlier ones, oldest first; each has its ending
+
+    def hear(self, state: State) -> None:
+        self._heard[state.id] = state
+        for other in list(self._heard.values()):
+            if other.ended and (other.term.since is None or _outdates(state.term, other.term)):
+                self._drop(other.id)
+
+    def _drop(self, engine: str) -> None:
+        self._heard.pop(engine, None)
+        if handles := self._handles.pop(engine, None):
+            transport.close_all(handles.pidfds)
 
     async def witness(self) -> None:
-        """Get pidfds of the other engines while they live. These work across PID namespaces."""
-        others = set(self._folder.engine_ids()) - {self._engine}
-        for engine in self._pidfds.keys() - others:
-            transport.close_all(self._pidfds.pop(engine))
-        for engine in others - self._pidfds.keys():
-            with suppress(OSError), Channel.connect(self._folder.keeper_socket(engine)) as channel:
-                channel.send({"op": "witness"})
-                _, pidfds = await asyncio.wait_for(channel.next(), 1)
-                if pidfds:
-                    self._pidfds[engine] = pidfds
+        """Get hold of the other engines' processes while they live."""
+        for state in list(self._heard.values()):
+            if state.parked and not state.ended and state.id not in self._handles:
+                with suppress(OSError, ShadowError):
+                    path = self._folder.keeper_socket(state.id)
+                    fds = (await transport.ask_with_descriptors(path, Witness()))[1]
+                    self._handles[state.id] = _Handles(fds[::2], [*map(Heartbeat, fds[1::2])])
+                    transport.close_all(fds[1::2])
 
-    def pass_near(self) -> None:
-        """Call with the lock held."""
-        homes = (self._folder.engines / e for e in self._folder.engine_ids() if e != self._engine)
-        self.terms = sorted(filter(None, map(Term.load, homes)), key=lambda term: term.since)
+    def _term_of(self, engine: str) -> Term:
+        heard = self._heard.get(engine)
+        if heard is not None and heard.term.ending is not None:
+            return heard.term
+        saved = records.load(self._folder.term_record(engine), Term)
+        if saved is not None and (saved.since or 0) > time.monotonic():
+            saved = None  # from before the host restarted
+        if saved is not None and (heard is None or saved.since is not None):
+            return saved
+        if heard is not None:
+            return heard.term
+        return Term(engine, since=0, ending=Ending("error", "an unknown cause", suspect=True))
+
+    async def pass_near(self) -> None:
+        """Call with the lock held, having heard all that the other keepers have said."""
+        others = {*self._folder.engine_ids(), *self._heard} - {self._engine}
+        served = [term for term in map(self._term_of, others) if term.since is not None]
+        served.sort(key=lambda term: term.since or 0)
+        # One whose record is lost may have been the last.
+        known = [t for t in served if not (t.since and any(_outdates(s, t) for s in served))]
+        unsaid = Ending("killed", "its top process died")
+        self.terms = [replace(term, ending=term.ending or unsaid) for term in known]
         for term in self.terms:
-            for path in term.home.glob("*.heartbeat"):
-                with suppress(FileNotFoundError):
-                    Heartbeat(path).wait_for_death()
-            term.ending = term.ending or Ending("killed", "its top process died")
+            while not self._is_still(term.engine):
+                await asyncio.sleep(0.001)
+
+    def _is_still(self, engine: str) -> bool:
+        if handles := self._handles.get(engine):
+            return all(heartbeat.is_dead(wait=0.005) for heartbeat in handles.heartbeats)
+        return not is_occupied(self._folder.engines / engine)
 
     def suspicion(self) -> str | None:
         """Why the cache that the earlier engines left should be dropped, if it should."""
         for term in self.terms:
-            assert term.ending is not None
+            assert term.ending is not None and term.since is not None
             if term.ending.suspect:
-                return f"{term.home.name} failed with {term.ending.reason}"
+                return f"{term.engine} failed: {term.ending.reason}"
             brief = term.ending.at - term.since < SUSPICION_WINDOW
             if term.took_over and brief and not term.ending.planned:
-                return f"{term.home.name} died soon after it took over"
+                return f"{term.engine} died soon after it took over"
         return None
 
     async def pass_far(self) -> None:
         for term in self.terms:
-            pidfds = self._pidfds.get(term.home.name)
-            for pidfd in pidfds or ():
-                await transport.readable(pidfd)
-            if not pidfds:
-                while any(map(is_locked, term.home.glob("*.heartbeat"))):
-                    await asyncio.sleep(0.01)
-                assert term.ending is not None
+            assert term.ending is not None
+            if handles := self._handles.get(term.engine):
+                for pidfd in handles.pidfds:
+                    await readable(pidfd)
+            else:
                 await asyncio.sleep(min(term.ending.at - time.monotonic(), 0) + STRANGER_GRACE)
 
     def forget(self) -> None:
         """Call after the far fence, once what the earlier engines left has been dealt with."""
         for term in self.terms:
-            shutil.rmtree(term.home, ignore_errors=True)
-            transport.close_all(self._pidfds.pop(term.home.name, ()))
+            remove_home(self._folder.engines / term.engine)
+            self._drop(term.engine)
+
+
+def _outdates(later: Term, earlier: Term) -> bool:
+    return later.settled and (later.since or 0) > (earlier.since or 0)

@@ -7,46 +7,37 @@ import argparse
 import asyncio
 import os
 import secrets
-import shutil
 import signal
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
-from shadow_core.base import processes
+from shadow_core.base import logs, processes
 from shadow_core.base.errors import EXIT_DIED, EXIT_REFUSED, ShadowError
-from shadow_core.base.folder import Folder, is_locked, try_lock, write_json
+from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
-from shadow_core.base.settings import DRAIN_TIMEOUT, Spec
-from shadow_core.keeper.election import Lock, in_thread
-from shadow_core.keeper.engine_processes import Ending, EngineProcesses, LinkedProcess
-from shadow_core.keeper.fence import Term
+from shadow_core.base.processes import background
+from shadow_core.base.settings import Spec
+from shadow_core.keeper.departure import Departure
+from shadow_core.keeper.election import Lock
+from shadow_core.keeper.engine_processes import EngineProcesses, LinkedProcess
+from shadow_core.keeper.fence import Fence
+from shadow_core.keeper.history_writer import HistoryWriter
+from shadow_core.keeper.home import Home
 from shadow_core.keeper.lifecycle import EarlyParkingLifecycle, Lifecycle
 from shadow_core.keeper.public_address import PublicAddress
 from shadow_core.keeper.watchdog import Watchdog
-from shadow_core.monitoring import roster
-from shadow_core.protocol import history, transport
-from shadow_core.protocol.transport import Channel, Message
+from shadow_core.keeper.watchers import Watchers
+from shadow_core.monitoring.roster import PARKED_SCAN_INTERVAL, Roster
+from shadow_core.protocol import control, records
+from shadow_core.protocol import engine as messages
+from shadow_core.protocol.control import Role, State
+from shadow_core.protocol.history import Ending, FailedStart, Term
+from shadow_core.protocol.records import Record
+from shadow_core.protocol.transport import Channel, Listener
 
 PROGRESS_INTERVAL = 15.0
-
-
-def container() -> int:
-    """The same number for all processes of one container."""
-    return os.stat("/proc/self/ns/mnt").st_ino
-
-
-def _move_in(folder: Folder, engine: str) -> None:
-    """Make this engine's folder, and remove those of dead engines that never served."""
-    for other in folder.engine_ids():
-        home = folder.engines / other
-        if not is_locked(home) and Term.load(home) is None:
-            shutil.rmtree(home, ignore_errors=True)
-    draft = folder.engines / f".{engine}"
-    draft.mkdir(exist_ok=True)
-    try_lock(draft)
-    draft.rename(folder.engines / engine)
 
 
 class Keeper:
@@ -54,255 +45,267 @@ class Keeper:
         self._folder, self._engine, self._spec, self._address = folder, engine, spec, address
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[Ending] = self._loop.create_future()
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._watchers: set[Channel] = set()
-        self._role, self._phase, self._closing = "starting", "importing", False
-        self._started, self._parked = time.time(), False
-        self._start_lock = Lock(folder.path)
-        self._turn: asyncio.Future[None] | None = None
-        self._lifecycle = (EarlyParkingLifecycle if spec.parks_early else Lifecycle)(
-            folder, engine, spec
-        )
-        _move_in(folder, engine)
-        self._spawn(transport.serve(transport.listen(folder.keeper_socket(engine)), self._converse))
+        self._serving = asyncio.Event()
+        self._role: Role = "starting"
+        self._phase, self._started, self._parked = "importing", time.monotonic(), False
+        self._term = Term(engine)
+        self._home = Home(folder, self._term)
+        # The worker's folder outlives anything in it, so that is where the lock to serve is.
+        self._serve_lock, self._start_lock = Lock(folder.path), Lock(folder.engines)
+        self._fence = Fence(folder, engine)
+        self._roster = Roster(folder, self._hear_peer, but=engine)
+        self._watchers = Watchers(self._state, lambda: self._roster.history, self._hear_watcher)
+        self._history = HistoryWriter(folder, self._roster, self._watchers.announce)
+        self._departure = Departure(self._roster, self._watchers, address, self._announce)
+        self._listener = Listener(folder.keeper_socket(engine))
+        failed = records.load(folder.failed_start, FailedStart)
+        self._earlier_hangs = failed.hangs if failed else 0
+        cautious = failed is not None and not failed.transient
+        settings = messages.EngineSettings(str(folder.path), engine, spec.options.kv, cautious)
         self._processes = EngineProcesses(
-            folder, engine, spec, folder.failed_start.exists(), self._hear, self._on_end
+            spec, settings, self._hear_engine, self._on_end, address.private_gateway_pid
         )
-        self._watchdog = Watchdog(self._processes, spec.options.hang_timeout)
+        self._watchdog = Watchdog(self._processes, spec.options.hang_timeout, self._earlier_hangs)
+        self._lifecycle = (EarlyParkingLifecycle if spec.parks_early else Lifecycle)(
+            folder, engine, spec, self._processes, self._fence, self._progress
+        )
 
     async def run(self) -> int:
         processes.on_stop(lambda drain: self._spawn(self._stop(drain)))
-        self._spawn(self._watchdog.run())
-        self._spawn(self._show_progress())
-        life = self._spawn(self._live())
+        self._watchdog.starting(self._phase, waiting=False)
+        background(self._listener.serve(self._converse))
+        background(self._roster.run(PARKED_SCAN_INTERVAL))
+        background(self._show_progress())
+        chores = [background(self._watchdog.run()), background(self._home.keep())]
+        chores += map(self._spawn, (self._live(), self._address.watch_private_gateway()))
         ending = await self._ended
-        life.cancel()
-        self._announce()
-        await self._address.close()
-        await self._processes.gone()
-        if self._lifecycle.term is None:
-            shutil.rmtree(self._folder.engines / self._engine, ignore_errors=True)
+        for chore in chores:
+            chore.cancel()
+        await asyncio.gather(self._address.close(), self._processes.gone())
+        self._home.leave()
         if ending.cause == "stopped":
             log.info("stopped")
             return 0
         if self._role != "starting":
             log.warning("ended (%s): %s", ending.cause, ending.reason)
             return EXIT_DIED
-        if not ending.transient:
-            write_json(self._folder.failed_start, ending.reason)
+        hangs = self._earlier_hangs + 1 if ending.cause == "hang" else 0
+        records.save(self._folder.failed_start, FailedStart(ending.reason, ending.transient, hangs))
         log.error("could not start: %s", ending.reason)
         return EXIT_DIED if ending.transient else EXIT_REFUSED
 
     async def _live(self) -> None:
-        lifecycle, children = self._lifecycle, self._processes
-        await lifecycle.park(children, self._progress)
-        children.watch_helpers()
+        await self._lifecycle.park()
+        self._processes.watch_helpers()
         self._parked = True
-        self._watchdog.started = not self._spec.parks_early
-        if not lifecycle.is_unopposed():
-            self._start_lock.give_up()
-            self._become("shadow")
-            log.info("armed after %.1f s", time.time() - self._started)
-        await lifecycle.win()
-        failover = await lifecycle.take_over(children)
-        self._become("active")
-        self._watchdog.started = True
+        if self._spec.parks_early:
+            self._watchdog.starting("parked", waiting=True)
+        else:
+            self._watchdog.running()
+        await self._roster.meet()
+        await self._fence.witness()
+        await self._take_over(await self._win())
+        stale = {term.url for term in self._fence.terms if term.url}
+        self._spawn(self._address.register(stale, self._note_url))
+        await asyncio.sleep(0.05)  # not during the takeover
+        self._processes.set_expendable(False)
+        await self._lifecycle.settle()
+        self._term.settled = True
+        self._publish_term()
+
+    async def _win(self) -> float:
+        """Wait for the lock to serve. Returns the moment at which it came."""
+        if self._serve_lock.try_take():
+            return time.monotonic()
+        won = self._serve_lock.take()
         self._start_lock.give_up()
-        history.record(self._folder, failover)
+        self._become("shadow")
+        log.info("armed after %.1f s", time.monotonic() - self._started)
+        witnessing = background(self._keep_witnessing())
+        try:
+            return await won
+        finally:
+            witnessing.cancel()
+
+    async def _keep_witnessing(self) -> None:
+        while True:
+            await asyncio.sleep(PARKED_SCAN_INTERVAL)
+            await self._fence.witness()
+
+    async def _take_over(self, elected: float) -> None:
+        self._roster.catch_up()
+        await self._lifecycle.pass_fence(elected)
+        self._term.since, self._term.took_over = time.monotonic(), bool(self._fence.terms)
+        self._publish_term()
+        failover = await self._lifecycle.take_over(self._history.of(self._lifecycle.lineage))
+        self._become("active")
+        self._history.promoted(failover)
+        self._serving.set()
+        self._watchdog.running()
+        self._start_lock.give_up()
         if failover is None:
-            log.info("active after %.1f s", time.time() - self._started)
+            log.info("active after %.1f s", time.monotonic() - self._started)
         else:
             log.warning(
-                "took over from %(from)s (%(cause)s): cache %(cache)s, phases in ms %(phases_ms)s",
-                failover,
+                "took over from %s (%s: %s): cache %s, phases in ms %s",
+                *(failover.source, failover.cause, failover.reason),
+                *(failover.cache, failover.phases_ms),
             )
-        assert lifecycle.term is not None
-        self._spawn(self._address.open(lifecycle.term, lifecycle.fence.terms))
-        await lifecycle.settle(children)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run work whose failure ends the engine."""
+        """Run work whose failure ends the engine, with its reason."""
 
-        def finish(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if task.cancelled() or (error := task.exception()) is None:
-                return
-            if isinstance(error, ShadowError):
+        async def guarded() -> None:
+            try:
+                await work
+            except ShadowError as error:
                 self._processes.end(Ending("error", str(error), transient=False))
-            elif isinstance(error, TimeoutError):
+            except TimeoutError:
                 self._processes.end(Ending("hang", f"timed out while {self._phase}"))
-            elif not self._ended.done():
-                log.error("failed while %s", self._phase, exc_info=error)
-                self._processes.end(Ending("error", repr(error)))
+            except Exception as error:
+                await asyncio.wait([self._ended], timeout=0.1)  # a death is the likelier cause
+                if not self._ended.done():
+                    log.error("failed while %s", self._phase, exc_info=error)
+                    self._processes.end(Ending("error", repr(error)))
 
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(finish)
-        return task
+        return background(guarded())
 
     def _on_end(self, ending: Ending) -> None:
+        """On any thread. The engine has been sent SIGKILL."""
+        self._term.ending = ending
         self._loop.call_soon_threadsafe(self._ended.set_result, ending)
-        with suppress(OSError):  # a successor may have cleared our folder already
-            self._lifecycle.step_down(ending)
+        self._publish_term()
+        self._serve_lock.give_up()
 
-    def _hear(self, process: LinkedProcess, message: Message) -> None:
-        match message["op"]:
-            case "progress":
-                self._progress(message["phase"])
-            case "compiling":
-                self._watchdog.compiling()
-            case "turn":
-                process.device = message["device"]
-                self._spawn(self._give_turn(process))
+    async def _stop(self, drain: bool) -> None:
+        if drain and self._serve_lock.is_held:  # a takeover under way has clients' streams to save
+            await self._serving.wait()
+        if self._role == "active":
+            await self._departure.stop(self._spec.drain_timeout if drain else 0)
+        self._processes.end(Ending("stopped", "it was asked to stop"))
 
-    async def _give_turn(self, process: LinkedProcess) -> None:
-        if self._turn is None:
-            if not self._start_lock.try_take():
-                self._progress("waiting for the other engine to start")
-            self._turn = asyncio.ensure_future(in_thread(self._start_lock.take))
+    def _state(self) -> State:
+        return State(
+            id=self._engine,
+            role=self._role,
+            phase=self._phase,
+            pid=os.getpid(),
+            started=self._started,
+            kv=self._lifecycle.kv,
+            memory=self._lifecycle.memory,
+            devices=sorted({p.device for p in self._processes.linked if p.device}),
+            parked=self._parked,
+            listen=self._spec.listen.without_secrets(),
+            drain_timeout=self._spec.drain_timeout,
+            term=self._term,
+            leaving=self._departure.leaving,
+            ended=self._term.ending is not None,
+        )
+
+    def _announce(self) -> None:
+        self._watchers.announce(self._state())
+
+    def _publish_term(self) -> None:
         self._announce()
-        await self._turn
-        await self._processes.tell(process, "turn")
+        self._home.save_term()
 
-    def _progress(self, phase: str) -> None:
+    def _note_url(self, url: str) -> None:
+        self._term.url = url
+        self._publish_term()
+
+    def _become(self, role: Role) -> None:
+        self._role, self._phase = role, "parked" if role == "shadow" else "serving"
+        self._announce()
+
+    def _progress(self, phase: str, waiting: bool = False) -> None:
+        self._watchdog.starting(phase, waiting)
         if phase != self._phase:
             self._phase = phase
             log.info("%s", phase)
 
     async def _show_progress(self) -> None:
         while self._role == "starting":
-            log.info("starting: %s (%.0f s)", self._phase, time.time() - self._started)
+            log.info("starting: %s (%.0f s)", self._phase, time.monotonic() - self._started)
             await asyncio.sleep(PROGRESS_INTERVAL)
 
-    def _become(self, role: str) -> None:
-        self._role, self._phase = role, "parked" if role == "shadow" else "serving"
-        self._announce()
+    def _hear_peer(self, state: State) -> None:
+        self._fence.hear(state)
+        if state.role == "active" and not state.ended and not self._serve_lock.is_held:
+            self._processes.set_expendable(True)
 
-    def _state(self) -> Message:
-        return {
-            "id": self._engine,
-            "role": self._role,
-            "phase": self._phase,
-            "pid": os.getpid(),
-            "started": self._started,
-            "kv": self._lifecycle.kv,
-            "memory": self._lifecycle.memory,
-            "devices": sorted(
-                {process.device for process in self._processes.linked if process.device}
-            ),
-            "closing": self._closing,
-            "ended": self._ended.done(),
-            "since": self._lifecycle.term and self._lifecycle.term.since,
-        }
+    def _hear_watcher(self, message: Record) -> None:
+        match message:
+            case control.Watch(address=address) if address is not None:
+                self._address.gateway_is_at(address)
+            case control.Withdraw():
+                self._spawn(self._address.withdraw())
+            case control.Carried() | control.KeeperDied() if self._role == "active":
+                self._history.amend(self._engine, message)
 
-    def _announce(self) -> None:
-        for watcher in self._watchers:
-            with suppress(OSError):
-                watcher.send(self._state())
+    def _hear_engine(self, process: LinkedProcess, message: Record) -> None:
+        match message:
+            case messages.Progress():
+                self._progress(message.phase, message.waiting)
+            case messages.Compiling():
+                self._watchdog.compiling()
+            case messages.TakeTurn():
+                process.device = message.device
+                self._spawn(self._give_turn(process, message))
+            case messages.SaveChange():
+                self._history.change(message)
+                process.channel.reply(message, None)
+
+    async def _give_turn(self, process: LinkedProcess, request: messages.TakeTurn) -> None:
+        self._announce()  # its device needs a GMS
+        if not self._start_lock.try_take():
+            self._progress("waiting for the other engine to start", waiting=True)
+            await self._start_lock.take()
+        with suppress(OSError):
+            process.channel.reply(request, None)
 
     async def _converse(self, channel: Channel) -> None:
-        message, fds = await channel.next()
-        try:
-            match message.get("op"):
-                case "join":
-                    await self._processes.attend(channel, message, *fds)
-                case "watch":
-                    channel.send(self._state())
-                    self._watchers.add(channel)
-                    await channel.readable()
-                case "witness":
-                    self._send_pidfds(channel)
-                case op:
-                    channel.send(await self._answer(op))
-        except ShadowError as error:
-            channel.send(transport.failure(error))
-        finally:
-            self._watchers.discard(channel)
-
-    def _send_pidfds(self, channel: Channel) -> None:
-        pidfds: list[int] = []
-        try:
-            if self._parked and not self._ended.done():
-                pidfds.extend(os.pidfd_open(process.pid) for process in self._processes.linked)
-            channel.send({}, pidfds)
-        finally:
-            transport.close_all(pidfds)
-
-    async def _answer(self, op: object) -> Message:
-        workers = [process.pid for process in self._processes.linked if process.device]
-        match op:
-            case "ping":
-                return {}
-            case "status":
-                pids = [os.getpid(), *(process.pid for process in self._processes.all())]
-                return self._state() | {
-                    "pids": pids,
-                    "device_pids": workers,
-                    "container": container(),
-                    "address": self._spec.listen.url(),
-                }
-            case "access":
-                return {"api_key": self._spec.api_key}
-            case "kill":  # as a crash would: the keeper has to notice for itself
+        request: Record
+        request, fds = await channel.next(control.Join, control.Watch, control.KeeperRequest)
+        match request:
+            case control.Join():
+                await self._processes.attend(channel, request.pid, *fds)
+            case control.Watch():
+                await self._watchers.attend(channel, request)
+            case control.Witness():
+                handles = [fd for process in self._processes.linked for fd in process.handles]
+                channel.reply(request, None, handles)
+            case control.GetEngineStatus():
+                channel.reply(request, self._status())
+            case control.GetApiKey():
+                channel.reply(request, self._spec.api_key)
+            case control.Kill():  # as a crash would: the keeper has to notice for itself
                 killed_at = time.monotonic()
-                os.kill(workers[0], signal.SIGKILL)
-                return {"monotonic": killed_at}
-            case "switchover":
-                await self._hand_over("switchover")
-                return {}
-        raise ShadowError(f"a keeper has no operation {op!r}")
+                os.kill(self._processes.device_pids()[0], signal.SIGKILL)
+                channel.reply(request, killed_at)
+            case control.Switchover():
+                if self._role != "active":
+                    raise ShadowError(f"{self._engine} is not active")
+                await self._departure.hand_over(request.timeout, request.force)
+                self._processes.end(Ending("switchover", "it was asked to hand over"))
+                channel.reply(request, None)
 
-    async def _check_successor(self) -> None:
-        if not any(state["role"] == "shadow" for state in await roster.states(self._folder)):
-            raise ShadowError("no shadow is armed, so nothing can take over")
-
-    async def _wait_for_none(self, kind: str) -> bool:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(DRAIN_TIMEOUT):
-                while any(counts[kind] for counts in await self._processes.order("in_flight")):
-                    await asyncio.sleep(0.01)
-                return True
-        return False
-
-    async def _hand_over(self, cause: str) -> None:
-        """End the engine at a moment when all that it has in hand can be continued."""
-        if self._role != "active" or self._closing:
-            raise ShadowError(f"{self._engine} is not active, or is already handing over")
-        await self._check_successor()
-        self._closing = True
-        try:
-            self._announce()
-            await asyncio.sleep(0.02)  # for requests that the gateway has already sent
-            if not await self._wait_for_none("fragile"):
-                raise ShadowError(
-                    f"responses that cannot be continued were still open after {DRAIN_TIMEOUT:g} s"
-                )
-            await self._check_successor()
-        except ShadowError:
-            self._closing = False
-            self._announce()
-            raise
-        self._processes.end(Ending(cause, "it was asked to hand over"))
-
-    async def _stop(self, drain: bool) -> None:
-        if self._role == "active":
-            if self._spec.options.join and not self._address.is_own:
-                await asyncio.sleep(0.2)  # a pod's containers are all signalled at once
-                with suppress(ShadowError):
-                    return await self._hand_over("stopped")
-            await self._address.withdraw()
-            if drain:
-                log.info("draining for up to %g s", DRAIN_TIMEOUT)
-                await self._wait_for_none("all")
-        return self._processes.end(Ending("stopped", "it was asked to stop"))
+    def _status(self) -> control.EngineStatus:
+        return control.EngineStatus(
+            state=self._state(),
+            history=self._roster.history,
+            pids=[os.getpid(), *(process.pid for process in self._processes.all())],
+            device_pids=self._processes.device_pids(),
+            container=processes.container(),
+        )
 
 
 async def keep(engine: str) -> int:
-    spec = Spec.take_from_environment()
+    spec = control.Start.take_from_environment()
+    logs.use_json(spec.listen.json_logs)
     assert spec.options.dir is not None
-    folder = Folder.create(spec.options.dir)
-    address = PublicAddress(folder, engine, spec)
-    await address.check()
+    folder = (Folder.create if spec.options.join else Folder)(spec.options.dir)
+    address = PublicAddress(folder, spec)
+    await address.prepare(engine)
     return await Keeper(folder, engine, spec, address).run()
 
 

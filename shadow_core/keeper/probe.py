@@ -7,11 +7,11 @@ import secrets
 from contextlib import suppress
 from typing import Any
 
-import aiohttp
-
 from shadow_core.base.errors import ShadowError
-from shadow_core.protocol import stream_notes
-from shadow_core.protocol.engine_http import BASE
+from shadow_core.protocol.engine import ProbeAnswer
+from shadow_core.protocol.engine_client import EngineClient, Response, json_request
+from shadow_core.protocol.notes import count_tokens
+from shadow_core.protocol.tunnel import Body
 
 PROMPTS = (
     "The lighthouse keeper counted 417 ships before the fog came in, and then",
@@ -22,13 +22,11 @@ LOGPROB_TOLERANCE = 0.3
 MIN_COSINE = 0.99
 _ERROR_EVENT = b'data: {"error"'
 
-Answer = dict[str, Any]
 
-
-def agree(ours: Answer, theirs: Answer) -> bool:
-    if ours.keys() != theirs.keys():
+def agree(ours: ProbeAnswer, theirs: ProbeAnswer) -> bool:
+    if (len(ours.logprobs), len(ours.vectors)) != (len(theirs.logprobs), len(theirs.vectors)):
         return False
-    for a, b in zip(ours.get("logprobs", ()), theirs.get("logprobs", ()), strict=True):
+    for a, b in zip(ours.logprobs, theirs.logprobs, strict=True):
         for one, other in ((a, b), (b, a)):
             floor = min(other.values())  # a token that is not listed is at most this likely
             for token, value in one.items():
@@ -37,31 +35,35 @@ def agree(ours: Answer, theirs: Answer) -> bool:
                     return False
         if not a.keys() & b.keys():
             return False
-    for a, b in zip(ours.get("vectors", ()), theirs.get("vectors", ()), strict=True):
-        product = sum(x * y for x, y in zip(a, b, strict=True))
-        if not product >= MIN_COSINE * math.hypot(*a) * math.hypot(*b):
+    for u, v in zip(ours.vectors, theirs.vectors, strict=True):
+        product = sum(x * y for x, y in zip(u, v, strict=True))
+        if not product >= MIN_COSINE * math.hypot(*u) * math.hypot(*v):
             return False
-    return ours.get("texts") == theirs.get("texts")
+    return ours.texts == theirs.texts
+
+
+def _length(parts: list[Body]) -> tuple[int, int]:
+    """A completion's tokens by its notes, and its events that have text."""
+    lines = (line for part in parts for line in part.data.splitlines())
+    events = (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
+    texts = [choice for event in events for choice in event["choices"] if choice["text"]]
+    return sum(count_tokens(part.notes or b"") for part in parts), len(texts)
 
 
 class Probe:
-    def __init__(self, session: aiohttp.ClientSession, on_scratch: bool) -> None:
-        self._session, self._on_scratch = session, on_scratch
+    def __init__(self, client: EngineClient, api_key: str | None, on_scratch: bool) -> None:
+        self._client, self._api_key, self._on_scratch = client, api_key, on_scratch
         self._model: str | None = None
 
     async def wait_until_up(self) -> None:
-        while True:
-            with suppress(aiohttp.ClientError):
-                async with self._session.get(f"{BASE}/health") as response:
-                    if response.ok:
-                        break
+        while (await self._client.fetch(json_request("/health"))).status >= 400:
             await asyncio.sleep(0.1)
-        async with self._session.get(f"{BASE}/v1/models") as response:
-            if not response.ok:
-                raise ShadowError(f"the engine answers /v1/models with {response.status}")
-            self._model = (await response.json())["data"][0]["id"]
+        models = await self._client.fetch(json_request("/v1/models", api_key=self._api_key))
+        if models.status >= 400:
+            raise ShadowError(f"the engine answers /v1/models with {models.status}")
+        self._model = json.loads(models.body)["data"][0]["id"]
 
-    async def check(self, first: Answer | None) -> Answer:
+    async def check(self, first: ProbeAnswer | None) -> ProbeAnswer:
         """This engine's answer, which must be the first engine's, if there has been one."""
         answer = await self._answer()
         if first is not None and not agree(answer, first):
@@ -70,7 +72,7 @@ class Probe:
             )
         return answer
 
-    async def _answer(self) -> Answer:
+    async def _answer(self) -> ProbeAnswer:
         """One forward pass for each prompt. On scratch KV a second would read junk."""
         greedy = {"max_tokens": 1, "temperature": 0}
         refusals = []
@@ -81,10 +83,11 @@ class Probe:
         ):
             bodies = ({key: prompt, **fields, **self._salt()} for prompt in PROMPTS)
             replies = [await self._post(route, body) for body in bodies]
-            if all(status == 200 for status, _ in replies):
+            if all(reply.status == 200 for reply in replies):
                 with suppress(LookupError, TypeError):
-                    return {kind: [self._extract(kind, json.loads(body)) for _, body in replies]}
-            refusals.append(f"{route}: {replies[-1][0]} {replies[-1][1][:200]!r}")
+                    values = [self._extract(kind, json.loads(reply.body)) for reply in replies]
+                    return ProbeAnswer(**{kind: values})
+            refusals.append(f"{route}: {replies[-1].status} {replies[-1].body[:200]!r}")
         raise ShadowError(
             f"a shadow cannot be checked: the model answers no probe ({'; '.join(refusals[1:])})"
         )
@@ -107,25 +110,32 @@ class Probe:
     async def _stream(self, length: int, temperature: int) -> None:
         words = " ".join(["the"] * length)
         fields: Any = {"max_tokens": 4, "temperature": temperature, "stream": True}
+        fields["ignore_eos"] = True
         fields |= self._salt()
         if temperature:
             messages = [{"role": "user", "content": words}]
             route, fields = "/v1/chat/completions", fields | {"messages": messages, "top_p": 0.9}
         else:
             route, fields = "/v1/completions", fields | {"prompt": words}
-        _, body = await self._post(route, fields, b"")
-        notes = stream_notes.split(body)[1]
-        if not notes or notes[0] in (stream_notes.END, stream_notes.LOST) or _ERROR_EVENT in body:
+        whole = await self._post(route, fields, b"")
+        cut = next((part for part in whole.parts if part.notes and part.more), None)
+        if cut is None or _ERROR_EVENT in whole.body:
             return
-        status, rest = await self._post(route, fields, notes[0])
+        rest = await self._post(route, fields, cut.notes)
         # A chat may fail for no fault of ours: its parsers are given tokens from scratch KV.
-        if not temperature and (status != 200 or _ERROR_EVENT in rest):
-            raise ShadowError(f"this engine cannot continue a stream: {status} {rest[-300:]!r}")
+        if temperature:
+            return
+        if rest.status != 200 or _ERROR_EVENT in rest.body:
+            said = f"{rest.status} {rest.body[-300:]!r}"
+            raise ShadowError(f"this engine cannot continue a stream: {said}")
+        # On scratch KV the two answers need not be equal, but they must be as long.
+        tokens, events = _length([cut, *rest.parts])
+        if not events <= tokens == (unbroken := _length(whole.parts)[0]):
+            raise ShadowError(
+                f"this engine cannot continue a stream: it gave {tokens} tokens in {events} "
+                f"events, where an unbroken one had {unbroken} tokens"
+            )
 
-    async def _post(self, route: str, fields: Any, notes: bytes | None = None) -> tuple[int, bytes]:
+    async def _post(self, route: str, fields: Any, notes: bytes | None = None) -> Response:
         body = json.dumps({"model": self._model, **fields}).encode()
-        headers = {"Content-Type": "application/json"}
-        if notes is not None:
-            headers[stream_notes.NOTES_HEADER], body = str(len(notes)), notes + body
-        async with self._session.post(BASE + route, data=body, headers=headers) as response:
-            return response.status, await response.read()
+        return await self._client.fetch(json_request(route, body, self._api_key), body, notes)

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from shadow_core.base.logs import log
+from shadow_core.base.processes import background
 from shadow_core.base.settings import Listen
 
 KEY_VARIABLE = "SHADOW_ROUTER_API_KEY"
@@ -62,9 +63,10 @@ class Router:
         except (LookupError, TypeError, AttributeError):
             raise RouterError("it does not list workers as either router does") from None
 
-    async def add(self, url: str) -> None:
+    async def add(self, url: str, api_key: str | None) -> None:
+        """sglang-router calls a worker with the key that it was added with, not the client's."""
         if await self._call("POST", "/add_worker", params={"url": url}) is None:
-            await self._call("POST", "/workers", json={"url": url})
+            await self._call("POST", "/workers", json={"url": url, "api_key": api_key})
 
     async def remove(self, worker: Any) -> None:
         if await self._call("POST", "/remove_worker", params={"url": worker["url"]}) is None:
@@ -74,15 +76,19 @@ class Router:
 class Registration:
     """Works in the background, so that no router can delay a takeover."""
 
-    def __init__(self, routers: Iterable[str], url: str, stale: Iterable[str]) -> None:
+    def __init__(
+        self, routers: Iterable[str], url: str, stale: Iterable[str], api_key: str | None
+    ) -> None:
         key = os.environ.get(KEY_VARIABLE, "").strip()
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else None,
             timeout=aiohttp.ClientTimeout(total=10),
         )
+        self._api_key = api_key
+        self._withdrawal: asyncio.Future[Any] | None = None
         self._url, stale = url, set(stale) - {url}
         self._routers = [Router(self._session, router) for router in dict.fromkeys(routers)]
-        self._tasks = [asyncio.create_task(self._keep(r, set(stale))) for r in self._routers]
+        self._tasks = [background(self._keep(r, set(stale))) for r in self._routers]
 
     def cancel(self) -> None:
         for task in self._tasks:
@@ -97,10 +103,11 @@ class Registration:
                     if worker := (await router.workers()).get(self._url):
                         await router.remove(worker)
                         log.info("withdrew %s from %s", self._url, router.url)
-            except (RouterError, aiohttp.ClientError, TimeoutError, ValueError) as error:
+            except Exception as error:  # nothing that a router says may end an engine
                 log.warning("could not withdraw from %s: %s", router.url, _describe(error))
 
-        await asyncio.gather(*map(leave, self._routers))
+        self._withdrawal = self._withdrawal or asyncio.gather(*map(leave, self._routers))
+        await asyncio.shield(self._withdrawal)
 
     async def _keep(self, router: Router, stale: set[str]) -> None:
         said, misses = "", 0
@@ -111,7 +118,7 @@ class Registration:
                     raise RouterError("it accepts the worker but does not list it as healthy")
                 news = said if misses else f"registered {self._url} with {router.url}"
                 report = log.info
-            except (RouterError, aiohttp.ClientError, TimeoutError, ValueError) as error:
+            except Exception as error:  # nothing that a router says may end an engine
                 news = f"not registered with {router.url}, and trying on: {_describe(error)}"
                 report = log.warning
             if news != said:
@@ -122,7 +129,7 @@ class Registration:
         workers = await router.workers()
         ours = workers.get(self._url)
         if ours is None:
-            await router.add(self._url)
+            await router.add(self._url, self._api_key)
         elif not ours.get("is_healthy", True) and misses % 5 == 2:
             await router.remove(ours)  # adding it afresh beats two checks a minute apart
         for url in stale & workers.keys():

@@ -1,23 +1,83 @@
-"""The worker's failovers: totals for metrics, and the last few in full."""
+"""What has happened to a worker. Keepers tell their watchers, and save it for later keepers."""
 
-from shadow_core.base.folder import Folder, read_json, write_json
-from shadow_core.protocol.transport import Message
+import time
+from typing import Literal
+
+from msgspec import Struct, field
+
+from shadow_core.protocol.engine import Change, ProbeAnswer
+from shadow_core.protocol.records import Record
 
 RECENT = 20
 
-
-def read(folder: Folder) -> Message:
-    return read_json(folder.history) or {"causes": {}, "seconds": {}, "kept": 0, "recent": []}
+Cause = Literal["killed", "error", "hang", "switchover", "stopped"]
 
 
-def record(folder: Folder, failover: Message | None) -> None:
-    """Note a promotion. The first is no failover, but the file shows that the worker has served."""
-    history = read(folder)
-    if failover is not None:
-        causes, seconds = history["causes"], history["seconds"]
-        causes[failover["cause"]] = causes.get(failover["cause"], 0) + 1
-        for phase, milliseconds in failover["phases_ms"].items():
-            seconds[phase] = seconds.get(phase, 0) + milliseconds / 1000
-        history["kept"] += failover["cache"] == "kept"
-        history["recent"] = [*history["recent"], failover][-RECENT:]
-    write_json(folder.history, history)
+class Ending(Struct, frozen=True):
+    cause: Cause
+    reason: str
+    suspect: bool = False  # the KV cache may be damaged
+    transient: bool = True  # another start may well succeed
+    at: float = field(default_factory=time.monotonic)
+
+    @property
+    def planned(self) -> bool:
+        return self.cause in ("switchover", "stopped")
+
+
+class Term(Record):
+    """An engine's time as the active one. It is made known before the engine touches anything."""
+
+    engine: str
+    since: float | None = None  # None until it has the lock
+    took_over: bool = False
+    settled: bool = False  # nothing is left of the engines before it
+    url: str | None = None  # what it told routers
+    ending: Ending | None = None
+
+
+class FailedStart(Record):
+    reason: str
+    transient: bool
+    hangs: int  # how many starts in a row have hung
+
+
+class Outcomes(Struct):
+    """What became of the requests that were in flight at a failover."""
+
+    continued: int = 0
+    resent: int = 0
+    failed: int = 0
+
+
+class Failover(Struct):
+    time: float
+    monotonic: float
+    source: str = field(name="from")
+    to: str
+    cause: Cause
+    reason: str
+    cache: Literal["kept", "cold"]
+    cached_tokens: int
+    phases_ms: dict[str, float]
+    requests: Outcomes | None = None  # the gateway adds them a second later
+
+
+class History(Record):
+    """Only the active engine's keeper changes it, and the highest revision is the true one."""
+
+    revision: int = 0  # above 0 once an engine has served
+    causes: dict[Cause, int] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    kept: int = 0
+    recent: list[Failover] = field(default_factory=list)
+    lineage: str = ""  # the pages that the next two belong to
+    changes: dict[str, Change] = field(default_factory=dict)
+    first_answer: ProbeAnswer | None = None  # of engines that are checked after they park
+
+    def add(self, failover: Failover) -> None:
+        self.causes[failover.cause] = self.causes.get(failover.cause, 0) + 1
+        for phase, milliseconds in failover.phases_ms.items():
+            self.seconds[phase] = self.seconds.get(phase, 0) + milliseconds / 1000
+        self.kept += failover.cache == "kept"
+        self.recent = [*self.recent, failover][-RECENT:]

@@ -1,21 +1,25 @@
-"""JSON messages with file descriptors, over Unix packet sockets."""
+"""Records with file descriptors, over Unix packet sockets."""
 
 import asyncio
-import json
+import errno
 import os
 import socket
 import struct
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
-from shadow_core.base.errors import OutOfMemory, ShadowError
+from shadow_core.base.errors import ShadowError
 from shadow_core.base.logs import log
+from shadow_core.base.processes import readable
+from shadow_core.protocol import records
+from shadow_core.protocol.records import Answer, K, R, Record, Refusal, Reply, Request
 
-MAX_BYTES = 128 * 1024
+MAX_PACKET = 64 << 10
+MAX_RECORD = 64 << 20
 MAX_FDS = 200
-
-Message = dict[str, Any]
+REBIND_INTERVAL = 1.0
+_IN_FILE = b"@"  # the record is too large for a packet, and is in the last descriptor
 
 
 class Malformed(ConnectionError):
@@ -27,27 +31,6 @@ def close_all(fds: Iterable[int]) -> None:
         os.close(fd)
 
 
-async def readable(fd: int) -> None:
-    loop = asyncio.get_running_loop()
-    ready = asyncio.Event()
-    loop.add_reader(fd, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(fd)
-
-
-def failure(error: ShadowError) -> Message:
-    return {"error": str(error)[:4096], "out_of_memory": isinstance(error, OutOfMemory)}
-
-
-def checked(reply: Message) -> Message:
-    """Raise here what the other side raised."""
-    if "error" in reply:
-        raise (OutOfMemory if reply.get("out_of_memory") else ShadowError)(reply["error"])
-    return reply
-
-
 class Channel:
     """One connection. Sending never blocks: a peer that stops reading gets an `OSError`."""
 
@@ -57,48 +40,53 @@ class Channel:
 
     @classmethod
     def connect(cls, path: str) -> Self:
-        sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
-        try:
-            sock.connect(path)
-        except OSError:
-            sock.close()
-            raise
-        return cls(sock)
+        return cls(connect(path, socket.SOCK_SEQPACKET))
 
-    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+    def send(self, record: Record, fds: Sequence[int] = ()) -> None:
+        data = records.encode(record)
+        if len(data) <= MAX_PACKET:
+            return self._send(data, fds)
+        with open(os.memfd_create("shadow-engine-record"), "wb", buffering=0) as file:
+            file.write(data)
+            return self._send(_IN_FILE, [*fds, file.fileno()])
+
+    def _send(self, data: bytes, fds: Sequence[int]) -> None:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))]
-        flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
-        self._sock.sendmsg([json.dumps(message).encode()], rights if fds else [], flags)
+        self._sock.sendmsg([data], rights if fds else [], socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
-    def receive(self) -> tuple[Message, list[int]]:
-        data, fds, flags, _ = socket.recv_fds(self._sock, MAX_BYTES, MAX_FDS)
+    def receive(self, *families: type[K]) -> tuple[K, list[int]]:
+        data, fds, flags, _ = socket.recv_fds(self._sock, MAX_PACKET, MAX_FDS + 1)
         try:
+            for fd in fds:
+                os.set_inheritable(fd, False)
             if not data:
                 raise ConnectionResetError("the peer has gone")
-            message = json.loads(data)
-            if flags & (socket.MSG_TRUNC | socket.MSG_CTRUNC) or not isinstance(message, dict):
-                raise ValueError("not one whole JSON object")
-        except (ValueError, RecursionError) as error:
+            if flags & socket.MSG_CTRUNC:
+                raise OSError(errno.EMFILE, "no room for the descriptors that were sent")
+            if data == _IN_FILE and fds:
+                data = os.pread(fds[-1], min(os.fstat(fds[-1]).st_size, MAX_RECORD), 0)
+                os.close(fds.pop())
+            return records.decode(data, *families), fds
+        except BaseException as error:
             close_all(fds)
-            raise Malformed(f"malformed message: {error}") from None
-        except ConnectionError:
-            close_all(fds)
+            if isinstance(error, ValueError | RecursionError):
+                raise Malformed(f"malformed message: {error}") from None
             raise
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        return message, fds
 
-    async def next(self) -> tuple[Message, list[int]]:
+    async def next(self, *families: type[K]) -> tuple[K, list[int]]:
         await self.readable()
-        return self.receive()
+        return self.receive(*families)
 
     async def readable(self) -> None:
         await readable(self.fileno())
 
-    def call(self, message: Message, fds: Sequence[int] = ()) -> tuple[Message, list[int]]:
-        self.send(message, fds)
-        reply, received = self.receive()
-        return checked(reply), received
+    def call(self, request: Request[R], fds: Sequence[int] = ()) -> tuple[R, list[int]]:
+        self.send(request, fds)
+        answer, received = self.receive(Answer)
+        return request.result(answer), received
+
+    def reply(self, request: Request[R], value: R, fds: Sequence[int] = ()) -> None:
+        self.send(Reply(value, serial=request.serial), fds)
 
     def fileno(self) -> int:
         return self._sock.fileno()
@@ -113,55 +101,91 @@ class Channel:
         self.close()
 
 
-async def ask(path: str, op: str, timeout: float = 2, **fields: Any) -> Message:
-    """One question on a connection of its own. `OSError` means that nobody answered."""
-    with Channel.connect(path) as channel:
-        channel.send({"op": op, **fields})
-        async with asyncio.timeout(timeout):
-            reply, fds = await channel.next()
-    close_all(fds)
-    return checked(reply)
-
-
-def listen(path: str, kind: int = socket.SOCK_SEQPACKET) -> socket.socket:
-    """Listen on a path that the caller has the right to, in place of any stale socket."""
-    with suppress(FileNotFoundError):
-        os.unlink(path)
+def connect(path: str, kind: int) -> socket.socket:
     sock = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
-    sock.bind(path)
-    os.chmod(path, 0o600)
-    sock.listen(4096)
+    try:
+        sock.connect(path)
+    except OSError:
+        sock.close()
+        raise
     return sock
 
 
-async def serve(sock: socket.socket, converse: Callable[[Channel], Awaitable[None]]) -> None:
-    """Run `converse` for each connection. A failure ends that connection alone."""
+async def ask_with_descriptors(
+    path: str, request: Request[R], timeout: float = 2
+) -> tuple[R, list[int]]:
+    """One question on a connection of its own. `OSError` means that nobody answered."""
+    with Channel.connect(path) as channel:
+        channel.send(request)
+        async with asyncio.timeout(timeout):
+            answer, fds = await channel.next(Answer)
+    return request.result(answer), fds
 
-    async def attend(peer: socket.socket) -> None:
-        with Channel(peer) as channel:
-            try:
-                await converse(channel)
-            except Malformed as error:
-                log.warning("dropped a connection: %s", error)
-            except OSError:
-                pass
-            except Exception:
-                log.exception("dropped a connection")
 
-    async with asyncio.TaskGroup() as connections:
+async def ask(path: str, request: Request[R], timeout: float = 2) -> R:
+    return (await ask_with_descriptors(path, request, timeout))[0]
+
+
+class Listener:
+    """Listens on a path that the caller has the right to, and again if someone deletes it."""
+
+    def __init__(self, path: str, kind: int = socket.SOCK_SEQPACKET) -> None:
+        self._path, self._kind = path, kind
+        with suppress(FileNotFoundError):
+            os.unlink(path)  # a dead process's
+        self._sock = self._bind()
+
+    def _bind(self) -> socket.socket:
+        sock = socket.socket(socket.AF_UNIX, self._kind | socket.SOCK_NONBLOCK)
+        try:
+            sock.bind(self._path)
+            os.chmod(self._path, 0o600)
+            sock.listen(4096)
+        except OSError:
+            sock.close()
+            raise
+        return sock
+
+    async def accept(self) -> socket.socket:
         while True:
-            await readable(sock.fileno())
             try:
-                connections.create_task(attend(sock.accept()[0]))
-            except OSError:  # the peer gave up, or we are out of descriptors for now
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(REBIND_INTERVAL):
+                        await readable(self._sock.fileno())
+                    return self._sock.accept()[0]
+                if not os.path.exists(self._path):
+                    unreachable, self._sock = self._sock, self._bind()
+                    unreachable.close()
+            except OSError:  # the peer gave up, or we lack a descriptor or the folder for now
                 await asyncio.sleep(0.01)
 
+    async def serve(self, converse: Callable[[Channel], Awaitable[None]]) -> None:
+        """Run `converse` for each connection. A failure ends that connection alone."""
 
-async def answer_status(sock: socket.socket, status: Callable[[], Message]) -> None:
-    """Serve a process whose only control operation is `status`."""
+        async def attend(peer: socket.socket) -> None:
+            with Channel(peer) as channel:
+                try:
+                    await converse(channel)
+                except ShadowError as error:
+                    with suppress(OSError):
+                        channel.send(Refusal.of(error))
+                except Malformed as error:
+                    log.warning("dropped a connection: %s", error)
+                except OSError:
+                    pass
+                except Exception:
+                    log.exception("dropped a connection")
 
-    async def converse(channel: Channel) -> None:
-        close_all((await channel.next())[1])
-        channel.send(status())
+        async with asyncio.TaskGroup() as connections:
+            while True:
+                connections.create_task(attend(await self.accept()))
 
-    await serve(sock, converse)
+    async def answer(self, kind: type[Request[R]], value: Callable[[], R]) -> None:
+        """Serve a process that is asked only one thing."""
+
+        async def converse(channel: Channel) -> None:
+            request, fds = await channel.next(kind)
+            close_all(fds)
+            channel.reply(request, value())
+
+        await self.serve(converse)

@@ -4,20 +4,29 @@ import asyncio
 import dataclasses
 import itertools
 import os
-import shutil
 import socket
 import time
+from contextlib import suppress
 
-from shadow_core.base import listener, processes
-from shadow_core.base.errors import EXIT_DIED, EXIT_REFUSED, ShadowError
-from shadow_core.base.folder import Folder, default_path, is_locked, read_json
+from shadow_core.base import listener, logs, processes
+from shadow_core.base.errors import EXIT_DIED, EXIT_REFUSED, ShadowError, TransientError
+from shadow_core.base.folder import Folder, default_path, is_locked, is_occupied, remove_home
 from shadow_core.base.logs import log
 from shadow_core.base.settings import Spec
 from shadow_core.monitoring import sidecar
 from shadow_core.monitoring.roster import Roster
 from shadow_core.monitoring.sidecar import Sidecar, Watched
-from shadow_core.protocol import transport
-from shadow_core.protocol.transport import Message
+from shadow_core.protocol import records
+from shadow_core.protocol.control import (
+    GetSupervisorStatus,
+    KeeperDied,
+    Start,
+    State,
+    SupervisorStatus,
+    Withdraw,
+)
+from shadow_core.protocol.history import FailedStart
+from shadow_core.protocol.transport import Listener
 
 ENGINES = 2
 FIRST_BACKOFF = 0.25
@@ -28,26 +37,33 @@ MAX_FAILED_STARTS = 10
 
 class Supervisor:
     def __init__(self, folder: Folder, spec: Spec, sock: socket.socket) -> None:
-        self._folder, self._spec, self._sock = folder, spec, sock
+        self._folder, self._spec = folder, spec
         self._news = asyncio.Event()
-        self._roster = Roster(folder, self._news.set)
-        self._gateway = sidecar.gateway(folder, spec, sock)
-        self._gateway.failed.add_done_callback(lambda _: self._news.set())
+        self._roster = Roster(folder, self._hear)
+        self._gateway = self._keep(sidecar.gateway(spec, sock))
         self._gms: dict[str, Sidecar] = {}
         self._engines: dict[str, Watched] = {}
         self._armed: set[str] = set()
+        self._served = False
+        self._obituaries: list[KeeperDied] = []
         self._numbers = itertools.count(1)
         self._failures, self._retry_at = 0, 0.0
-        self._stop: bool | None = None  # whether to drain
+        self._own_error: str | None = None  # why we could not even begin the last start
+        self._stopping: asyncio.Task[None] | None = None
+
+    def _keep(self, part: Sidecar) -> Sidecar:
+        part.failed.add_done_callback(lambda _: self._news.set())
+        return part
 
     async def run(self) -> int:
-        processes.on_stop(self._request_stop)
-        control = transport.listen(self._folder.socket("supervisor"))
-        chores = asyncio.gather(self._roster.run(), transport.answer_status(control, self._status))
+        processes.on_stop(self._stop)
+        control = Listener(self._folder.socket("supervisor"))
+        processes.background(control.answer(GetSupervisorStatus, self._status))
+        processes.background(self._roster.run())
         address = self._spec.listen.url()
         log.info("serving %s once an engine is up; state in %s", address, self._folder.path)
         try:
-            while self._stop is None:
+            while self._stopping is None or not self._stopping.done():
                 self._news.clear()
                 if (code := self._bury()) is not None:
                     return code
@@ -56,96 +72,132 @@ class Supervisor:
             return 0
         finally:
             await self._shut_down()
-            chores.cancel()
 
-    def _status(self) -> Message:
-        failure = read_json(self._folder.failed_start) if self._failures else None
-        return {
-            "pid": os.getpid(),
-            "failed_starts": self._failures,
-            "retry_in": round(max(self._retry_at - time.monotonic(), 0), 1),
-            "last_error": failure,
-        }
+    def _status(self) -> SupervisorStatus:
+        failure = records.load(self._folder.failed_start, FailedStart) if self._failures else None
+        return SupervisorStatus(
+            pid=os.getpid(),
+            failed_starts=self._failures,
+            retry_in=round(max(self._retry_at - time.monotonic(), 0), 1),
+            last_error=self._own_error or (failure.reason if failure else None),
+        )
 
-    def _request_stop(self, drain: bool) -> None:
-        if self._stop:  # a second signal cuts the drain short
-            for engine in self._engines.values():
-                engine.ask_to_stop(drain=False)
-        self._stop = drain
+    def _stop(self, drain: bool) -> None:
+        """The engines outlast the gateway's drain, so that a death in it is still a takeover."""
+        if self._stopping is not None:
+            return self._gateway.current.ask_to_stop(drain=False)
+        seconds = self._spec.drain_timeout if drain else 0
+        self._stopping = processes.background(self._gateway.stop(seconds))
+        self._stopping.add_done_callback(lambda _: self._news.set())
+        for engine in self._roster.engines:
+            self._roster.tell(engine, Withdraw())
+        return None
+
+    def _hear(self, state: State) -> None:
+        if state.role != "starting" and state.id in self._engines.keys() - self._armed:
+            self._armed.add(state.id)
+            self._served, self._failures, self._retry_at = True, 0, 0.0
+        if self._stopping is not None:
+            self._roster.tell(state.id, Withdraw())
         self._news.set()
 
     def _bury(self) -> int | None:
         """Deal with what has ended. Returns an exit code if the worker cannot go on."""
-        for part in (self._gateway, *self._gms.values()):
-            if part.failed.done():
-                part.failed.result()
-        for name, state in self._roster.engines.items():
-            if state["role"] != "starting" and name not in self._armed:
-                self._armed.add(name)
-                self._failures, self._retry_at = 0, 0.0
-        serving = bool(self._roster.with_role("active"))
+        self._check_sidecars()
         for name in [name for name, engine in self._engines.items() if engine.ended.done()]:
-            code = self._engines.pop(name).ended.result()
+            engine = self._engines.pop(name)
+            if (code := engine.ended.result()) < 0:
+                reason = f"its top process, {engine.pid}, {processes.describe_exit(code)}"
+                log.warning("%s ended: %s", name, reason)
+                self._obituaries = [*self._obituaries[-3:], KeeperDied(name, reason)]
             if name in self._armed:
                 self._armed.discard(name)
-                continue
-            self._failures += 1
-            if code == EXIT_REFUSED and not self._folder.history.exists():
+            elif code == EXIT_REFUSED and not self._served:
                 return code  # the engine's keeper has said why
-            if not serving and self._failures >= MAX_FAILED_STARTS:
-                log.error("no engine is serving, and %d starts have failed", self._failures)
-                return EXIT_DIED
-            doubled = FIRST_BACKOFF * 2 ** min(self._failures - 1, 16)
-            delay = min(doubled, MAX_BACKOFF if serving else 1)
-            self._retry_at = time.monotonic() + delay
-            asyncio.get_running_loop().call_later(delay + 0.01, self._news.set)
-            log.warning("%s did not arm; the next try is in %g s", name, delay)
-        if not serving and self._retry_at > time.monotonic() + 1:
+            else:
+                self._back_off(f"{name} did not arm")
+        if active := self._roster.with_role("active"):
+            while self._obituaries:
+                self._roster.tell(active[-1].id, self._obituaries.pop())
+        elif self._failures >= MAX_FAILED_STARTS and not self._armed:
+            log.error("no engine is serving, and %d starts have failed", self._failures)
+            return EXIT_DIED
+        elif self._retry_at > time.monotonic() + 1:
             self._retry_at = 0.0  # backing off only protects an engine that serves
         return None
 
+    def _check_sidecars(self) -> None:
+        for device, gms in list(self._gms.items()):
+            if gms.failed.done() and self._served:  # engines that have their pages need no GMS
+                log.error("%s", gms.failed.exception())
+                del self._gms[device]
+                self._back_off("no new engine can start without GMS")
+        for part in (self._gateway, *self._gms.values()):
+            if part.failed.done():
+                raise (TransientError if self._served else ShadowError)(part.failed.exception())
+
+    def _back_off(self, what: str) -> None:
+        self._failures += 1
+        doubled = FIRST_BACKOFF * 2 ** min(self._failures - 1, 16)
+        delay = min(doubled, MAX_BACKOFF if self._roster.with_role("active") else 1)
+        self._retry_at = time.monotonic() + delay
+        asyncio.get_running_loop().call_later(delay + 0.01, self._news.set)
+        log.warning("%s; the next try is in %g s", what, delay)
+
     def _replenish(self) -> None:
+        if time.monotonic() < self._retry_at:
+            return
+        try:
+            self._start_missing()
+        except OSError as error:  # no memory, process or descriptor is to be had for now
+            self._own_error = f"cannot start an engine: {error}"
+            self._back_off(self._own_error)
+
+    def _start_missing(self) -> None:
         timeout = self._spec.options.hang_timeout
-        for state in self._roster.engines.values():
-            for device in set(state["devices"]) - self._gms.keys():
-                self._gms[device] = sidecar.gms(self._folder, device, timeout)
-                self._gms[device].failed.add_done_callback(lambda _: self._news.set())
+        devices = {device for state in self._roster.engines.values() for device in state.devices}
         # The second engine waits until the first has accepted its settings, so that a mistake
-        # in them is reported once.
-        wanted = ENGINES if self._gms else 1
-        while len(self._engines) < wanted and time.monotonic() >= self._retry_at:
+        # in them is reported once. A drain needs no spare.
+        wanted = ENGINES if (devices or self._gms) and self._stopping is None else 1
+        if len(self._engines) >= wanted and devices <= self._gms.keys():
+            return
+        if self._folder.is_deleted():
+            raise OSError(f"{self._folder.path} was deleted, so the worker needs a restart")
+        for device in devices - self._gms.keys():
+            self._gms[device] = self._keep(sidecar.gms(self._folder, device, timeout))
+        while len(self._engines) < wanted:
             name = f"engine-{next(self._numbers)}"
             command = processes.module_command("shadow_core.keeper.main", name)
-            control = self._folder.keeper_socket(name)
-            engine = Watched(name, command, control, timeout, self._spec.environment())
+            engine = Watched(name, command, timeout, Start(self._spec).environment())
             engine.ended.add_done_callback(lambda _: self._news.set())
-            self._engines[name] = engine
+            self._engines[name], self._own_error = engine, None
 
     async def _shut_down(self) -> None:
-        active = {state["id"] for state in self._roster.with_role("active")}
-        # Shadows go first, or one would take over. The gateway goes after the active engine
-        # has left its routers and finished its requests.
+        await self._gateway.stop()
+        active = {state.id for state in self._roster.with_role("active")}
+        # Shadows go first, or one would take over.
         for group in (self._engines.keys() - active, self._engines.keys() & active):
-            await asyncio.gather(*(self._engines[name].stop(bool(self._stop)) for name in group))
-        listener.close(self._sock)
-        await asyncio.gather(*(p.stop(False) for p in (self._gateway, *self._gms.values())))
-        _clear(self._folder)
+            await asyncio.gather(*(self._engines[name].stop() for name in group))
+        await asyncio.gather(*(gms.stop() for gms in self._gms.values()))
+        if not self._folder.is_deleted():
+            with suppress(OSError):
+                _clear(self._folder)
 
 
 def _clear(folder: Folder) -> None:
     """Remove what an earlier run left, and nothing that we did not make."""
     for home in folder.engines.glob("*engine-*"):
-        shutil.rmtree(home, ignore_errors=True)
+        remove_home(home)
     ours = ["gms-*.held", "gms-*.sock", "gateway.sock", "supervisor.sock"]
-    records = folder.history, folder.changes, folder.gateway_record, folder.first_answer
-    ours += [path.name for path in (*records, folder.failed_start)]
+    ours += [path.name for path in (folder.history, folder.gateway_record, folder.failed_start)]
     for pattern in ours:
         for path in folder.path.glob(pattern):
             path.unlink(missing_ok=True)
 
 
 async def supervise() -> int:
-    spec = Spec.take_from_environment()
+    spec = Start.take_from_environment()
+    logs.use_json(spec.listen.json_logs)
     sock = listener.bind(spec.listen)
     try:
         listen = spec.listen
@@ -154,7 +206,8 @@ async def supervise() -> int:
         folder = Folder.create(spec.options.dir or default_path(listen.port, listen.uds))
         folder.claim("supervisor")
         folder.claim("gateway")
-        if any(map(is_locked, [*folder.path.glob("gms-*.lock"), *folder.engines.iterdir()])):
+        gms_runs = any(map(is_locked, folder.path.glob("gms-*.lock")))
+        if gms_runs or any(map(is_occupied, folder.engines.iterdir())):
             raise ShadowError(f"{folder.path} is in use by a GMS or engine; add --shadow-join")
         _clear(folder)
         options = dataclasses.replace(spec.options, dir=str(folder.path))

@@ -20,7 +20,7 @@ COMMAND_LINE = [
 
 
 def table() -> list[Hook]:
-    from shadow_core.in_engine import process_groups
+    from shadow_core.in_engine import process_groups, shared_files
     from shadow_core.in_engine.keeper_link import guarded
     from shadow_core.in_engine.streams import frontend
     from shadow_plugins.sglang import resume, scheduler, server, streams, worker
@@ -28,6 +28,7 @@ def table() -> list[Hook]:
 
     return [
         *COMMAND_LINE,
+        *shared_files.HOOKS,
         # The HTTP server.
         frontend.hook(server.ROUTES),
         Hook(

@@ -1,7 +1,7 @@
 """The HTTP server's routes."""
 
 from shadow_core.in_engine.streams import frontend
-from shadow_core.in_engine.streams.changes import Change
+from shadow_core.in_engine.streams.frontend import Change
 
 _REFUSED = """
     /update_weights_from_disk /update_weights_from_tensor /update_weights_from_distributed

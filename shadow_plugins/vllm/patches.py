@@ -18,13 +18,14 @@ COMMAND_LINE = [
 
 
 def table() -> list[Hook]:
-    from shadow_core.in_engine import process_groups
+    from shadow_core.in_engine import process_groups, shared_files
     from shadow_core.in_engine.keeper_link import guarded
     from shadow_core.in_engine.streams import frontend
     from shadow_plugins.vllm import resume, scheduler, server, streams, worker
 
     return [
         *COMMAND_LINE,
+        *shared_files.HOOKS,
         # The API server.
         Hook("vllm.entrypoints.cli.serve:run_server", server.run_server),
         frontend.hook(server.ROUTES),

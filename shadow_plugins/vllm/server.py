@@ -6,7 +6,7 @@ from typing import Any
 from shadow_core.in_engine import keeper_link
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import frontend
-from shadow_core.in_engine.streams.changes import Change
+from shadow_core.in_engine.streams.frontend import Change
 
 _REFUSED = """
     /sleep /wake_up /pause /resume /collective_rpc /scale_elastic_ep /release_kv_cache_memory

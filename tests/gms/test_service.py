@@ -15,18 +15,20 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shadow_core.base.errors import OutOfMemory, ShadowError
+from shadow_core.base.errors import OutOfMemory
 from shadow_core.base.folder import Folder
-from shadow_core.gms.main import PROTOCOL
 from shadow_core.in_engine.memory.kv import KvMemory
 from shadow_core.in_engine.memory.lease import Lease
 from shadow_core.pages.backend import PAGE, open_backend
 from shadow_core.pages.host import HostBackend
+from shadow_core.protocol import records
+from shadow_core.protocol.gms import Allocate, Commit, Fetch, GetGmsStatus, Open
+from shadow_core.protocol.records import VERSION, Answer
 from shadow_core.protocol.transport import Channel
 from tests.harness import CLI, wait_for
 
 MODEL = {"model": "a"}
-OPEN = {"op": "open", "protocol": PROTOCOL, "device": "host", "set": "s", "fingerprint": MODEL}
+OPEN = {"op": "open", "protocol": VERSION, "device": "host", "set": "s", "fingerprint": MODEL}
 reusing_gms = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
@@ -44,7 +46,7 @@ class Gms:
 
     def held(self):
         with self.connect() as channel:
-            return channel.call({"op": "status"})[0]["bytes"]
+            return channel.call(GetGmsStatus())[0].bytes
 
     def lease(self, name="s"):
         return Lease(self.folder, "host", name, MODEL)
@@ -78,14 +80,16 @@ def test_readers_get_the_writers_pages_through_a_restart(gms):
         ({"fingerprint": {"model": "b"}}, "model is 'a', not 'b'"),
         ({"fingerprint": {"model": "b"}, "set": "other"}, "another model"),
         ({"device": "GPU-1"}, "serves host, not 'GPU-1'"),
-        ({"protocol": 99}, "speaks protocol 1, not 99"),
+        ({"protocol": 99}, f"speaks protocol {VERSION}, not 99"),
         ({"set": "../x"}, "names are"),
     ],
 )
 def test_a_stranger_is_refused_by_name(gms, change, said):
     gms.lease().commit({})
-    with gms.connect() as channel, pytest.raises(ShadowError, match=said):
-        channel.call(OPEN | change)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as raw:
+        raw.connect(gms.folder.socket("gms-host"))
+        raw.send(json.dumps(OPEN | change).encode())
+        assert said in records.decode(raw.recv(1 << 17), Answer).error
 
 
 def test_a_second_gms_or_an_unknown_gpu_is_refused(gms, spawn):
@@ -151,7 +155,11 @@ values = (
 )
 keys = st.sampled_from(["page", "size", "pages", "facts", "start", "set", "generation", "host"])
 operations = st.sampled_from(["open", "allocate", "free", "restore", "fetch", None, 3])
-messages = st.builds(lambda op, rest: {"op": op} | rest, operations, st.dictionaries(keys, values))
+messages = st.builds(
+    lambda op, rest: {"op": op, "protocol": VERSION} | rest,
+    operations,
+    st.dictionaries(keys, values),
+)
 
 
 def test_no_message_harms_it(gms):
@@ -192,29 +200,29 @@ def test_one_writer_at_a_time_and_nothing_uncommitted_is_seen(gms):
     @settings(reusing_gms, max_examples=25)
     @given(st.lists(st.sampled_from(["open", "open", "allocate", "commit", "leave"]), max_size=10))
     def check(actions):
-        request, waiting = OPEN | {"set": f"s{next(names)}"}, []
+        request, waiting = Open("host", f"s{next(names)}", MODEL), []
         writer, pages, committed = None, 0, None
         for action in actions:
             if action == "open":
                 waiting.append(gms.connect())
                 waiting[-1].send(request)
             elif writer and action == "allocate":
-                os.close(writer.call({"op": "allocate", "page": f"p{pages}", "size": PAGE})[1][0])
+                os.close(writer.call(Allocate(f"p{pages}", PAGE))[1][0])
                 pages += 1
             elif writer:
                 if action == "commit":
-                    writer.call({"op": "commit", "facts": (committed := {"pages": pages})})
+                    writer.call(Commit(committed := {"pages": pages}))
                 writer.close()
                 writer, pages = None, 0
             while waiting and not writer:
                 ready = answered(waiting, 10)[0]
                 waiting.remove(ready)
-                assert ready.receive()[0]["facts"] == committed
+                assert request.result(ready.receive(Answer)[0]).facts == committed
                 if committed is None:
                     writer = ready
                 else:
                     with ready:
-                        _, fds = ready.call({"op": "fetch", "start": 0})
+                        _, fds = ready.call(Fetch(0))
                     assert len([os.close(fd) for fd in fds]) == committed["pages"]
             assert not answered(waiting, 0)
         for channel in filter(None, [*waiting, writer]):

@@ -6,9 +6,9 @@ import json
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from shadow_core.in_engine.streams import marks
 from shadow_core.in_engine.streams.readmission import Readmission
 from shadow_core.in_engine.streams.transcript import Transcript
-from shadow_core.protocol import stream_notes
 
 # Each call's outputs, as the tokens in them. Token 0 makes no event, and token 1 makes two.
 plans = st.lists(
@@ -62,9 +62,9 @@ def by_call(data):
 async def through_cuts(plan, cuts, merge):
     delivered, kept = b"", []
     for number, cut in enumerate([*cuts, None]):
-        events, notes, _ = stream_notes.split((await engine(plan, kept, f"e{number}", merge))[:cut])
+        events, notes, _ = marks.split((await engine(plan, kept, f"e{number}", merge))[:cut])
         delivered += events
-        if stream_notes.END in notes:
+        if notes and notes[-1].startswith(marks.END):
             return delivered
         kept += filter(None, notes)
 
@@ -77,9 +77,7 @@ def test_one_cut_at_every_point(plan, merge):
         whole = await engine(plan, [], "e0", merge)
         ends = (n for n in range(len(whole)) if whole[n] == ord("\n"))
         for cut in (end + offset for end in ends for offset in (0, 1)):
-            assert by_call(await through_cuts(plan, [cut], merge)) == by_call(
-                stream_notes.split(whole)[0]
-            )
+            assert by_call(await through_cuts(plan, [cut], merge)) == by_call(marks.split(whole)[0])
 
     asyncio.run(run())
 
@@ -95,9 +93,9 @@ def test_reading_in_pieces_of_any_size_changes_nothing(plan, size):
     whole = asyncio.run(engine(plan, [], "e", True))
     events, notes, rest = b"", [], b""
     for start in range(0, len(whole), size):
-        more, new, rest = stream_notes.split(rest + whole[start : start + size])
+        more, new, rest = marks.split(rest + whole[start : start + size])
         events, notes = events + more, notes + new
-    assert (events, notes, rest) == stream_notes.split(whole)
+    assert (events, notes, rest) == marks.split(whole)
 
 
 def test_a_terminator_in_the_last_output_goes_only_with_the_end_mark():
@@ -116,7 +114,5 @@ def test_a_terminator_in_the_last_output_goes_only_with_the_end_mark():
 
     record.send = send
     asyncio.run(run())
-    assert stream_notes.split(b"".join(sent))[0] == b"data: 1\n\n"
-    assert record.take_marked(last=True) == b"data: 2\n\ndata: [DONE]\n\n" + stream_notes.mark(
-        stream_notes.END
-    )
+    assert marks.split(b"".join(sent))[0] == b"data: 1\n\n"
+    assert record.take_marked(last=True) == b"data: 2\n\ndata: [DONE]\n\n" + marks.mark(b"end7")

@@ -1,12 +1,14 @@
 """The check that a shadow agrees with the first engine."""
 
 import asyncio
+import json
 
-import aiohttp
 import pytest
-from aiohttp import web
 
 from shadow_core.keeper.probe import Probe, agree
+from shadow_core.protocol.engine import ProbeAnswer
+from shadow_core.protocol.engine_client import Response
+from shadow_core.protocol.tunnel import Body
 
 
 @pytest.mark.parametrize(
@@ -21,27 +23,26 @@ from shadow_core.keeper.probe import Probe, agree
     ],
 )
 def test_answers_agree_only_up_to_rounding(other, same):
-    assert agree({"logprobs": [{"a": -1.0, "b": -2.0, "c": -3.0}]}, {"logprobs": [other]}) == same
+    assert agree(ProbeAnswer([{"a": -1.0, "b": -2.0, "c": -3.0}]), ProbeAnswer([other])) == same
 
 
 def test_embeddings_agree_by_direction():
-    assert agree({"vectors": [[1, 0.01]]}, {"vectors": [[1, 0]]})
-    assert not agree({"vectors": [[1, 1]]}, {"vectors": [[1, 0]]})
+    assert agree(ProbeAnswer(vectors=[[1, 0.01]]), ProbeAnswer(vectors=[[1, 0]]))
+    assert not agree(ProbeAnswer(vectors=[[1, 1]]), ProbeAnswer(vectors=[[1, 0]]))
 
 
 @pytest.mark.parametrize(("on_scratch", "salts"), [(True, 2), (False, 0)])
-def test_no_probe_can_hit_the_cache_on_scratch(tmp_path, on_scratch, salts):
+def test_no_probe_can_hit_the_cache_on_scratch(on_scratch, salts):
     bodies = []
 
-    async def complete(request):
-        bodies.append(await request.json())
-        return web.json_response({"choices": [{"logprobs": {"top_logprobs": [{"a": -1.0}]}}]})
+    class Engine:
+        async def fetch(self, head, body, notes):
+            bodies.append(json.loads(body))
+            reply = {"choices": [{"logprobs": {"top_logprobs": [{"a": -1.0}]}}]}
+            return Response(200, parts=[Body(0, json.dumps(reply).encode(), False)])
 
-    async def check():
-        path = str(tmp_path / "s")
-        server = await asyncio.get_running_loop().create_unix_server(web.Server(complete), path)
-        async with server, aiohttp.ClientSession(connector=aiohttp.UnixConnector(path)) as session:
-            return await Probe(session, on_scratch).check(None)
+    def check():
+        return Probe(Engine(), None, on_scratch).check(None)
 
-    assert asyncio.run(check()) == {"logprobs": [{"a": -1.0}] * 2}
+    assert asyncio.run(check()) == ProbeAnswer([{"a": -1.0}] * 2)
     assert len({body["cache_salt"] for body in bodies if "cache_salt" in body}) == salts

@@ -14,10 +14,10 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route, WebSocketRoute
 
-from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine import keeper_link, shared_files
 from shadow_core.in_engine.hooks import Hook, Hooks
 from shadow_core.in_engine.streams import frontend, transcript
-from shadow_core.in_engine.streams.changes import Change
+from shadow_core.in_engine.streams.frontend import Change
 from tests.standin import model
 
 ROUTES = frontend.Routes(
@@ -186,7 +186,7 @@ class Server:
 
 
 def main(args):
-    hooks = [frontend.hook(ROUTES)]
+    hooks = [frontend.hook(ROUTES), *shared_files.HOOKS]
     hooks += [Hook(target, lambda original: original()) for target in args["hook"]]
     keeper_link.install(Hooks("shadow-engine", [], hooks))
     asyncio.run(Server(args).serve())

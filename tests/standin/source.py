@@ -8,7 +8,11 @@ import os
 import re
 import socket
 
-from shadow_core.protocol import stream_notes, transport
+from shadow_core.base.settings import Listen
+from shadow_core.protocol.control import State, Watch
+from shadow_core.protocol.history import Term
+from shadow_core.protocol.transport import Listener
+from shadow_core.protocol.tunnel import Body, Head, Open, Tunnel
 
 EVENT = (
     b'data: {"id":"cmpl-5f1c9a7be03d4c62a8e1","object":"text_completion","created":1790000000,'
@@ -16,14 +20,6 @@ EVENT = (
     b'"finish_reason":null,"stop_reason":null}],"usage":null}\n\n'
 )
 REPLY = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: 2\r\n\r\n{}"
-STREAM = (
-    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n"
-    b"%b: %b\r\n\r\n" % (stream_notes.FORM_HEADER.encode(), stream_notes.STREAM.encode())
-)
-
-
-def chunk(data):
-    return b"%x\r\n%b\r\n" % (len(data), data)
 
 
 class Source:
@@ -31,23 +27,28 @@ class Source:
         self.streams = []
 
     async def start(self, folder):
-        """Serve as the folder's active engine, and on the TCP port that is returned."""
+        """Serve as the folder's active engine, and whole replies on the port that is returned."""
         (folder.engines / "source").mkdir()
-        state = {"id": "source", "role": "active", "since": 0, "closing": False, "ended": False}
+        state = State(
+            *("source", "active", "serving", os.getpid(), 0, "shared", {}, [], True),
+            *(Listen(), 0, Term("source", since=0)),
+        )
 
         async def announce(channel):
-            await channel.next()
-            channel.send(state | {"pid": os.getpid()})
+            await channel.next(Watch)
+            channel.send(state)
             await channel.readable()
 
-        control = transport.listen(folder.keeper_socket("source"))
-        self._keeper = asyncio.create_task(transport.serve(control, announce))
-        private = transport.listen(folder.http_socket("source"), socket.SOCK_STREAM)
+        async def accept(listener):
+            self.tunnel = Tunnel(self._hear, lambda: None)
+            await self.tunnel.start(await listener.accept())
+
+        self._tasks = asyncio.gather(
+            Listener(folder.keeper_socket("source")).serve(announce),
+            accept(Listener(folder.http_socket("source"), socket.SOCK_STREAM)),
+        )
         public = socket.create_server(("127.0.0.1", 0))
-        self._servers = [
-            await asyncio.start_unix_server(self._attend, sock=private, backlog=4096),
-            await asyncio.start_server(self._attend, sock=public, backlog=4096),
-        ]
+        self._server = await asyncio.start_server(self._attend, sock=public)
         return public.getsockname()[1]
 
     async def _attend(self, reader, writer):
@@ -55,17 +56,22 @@ class Source:
             while True:
                 head = await reader.readuntil(b"\r\n\r\n")
                 await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1]))
-                streamed = head.startswith(b"POST /stream")
-                writer.write(STREAM if streamed else REPLY)
-                self.streams += [writer] * streamed
+                writer.write(REPLY)
         except (EOFError, ConnectionError):
             writer.close()
 
+    def _hear(self, frame):
+        if isinstance(frame, Open) and frame.head.path == "/stream":
+            self.tunnel.send(Head(frame.id, 200, [(b"content-type", b"text/event-stream")], True))
+            self.streams.append(frame.id)
+        elif isinstance(frame, Open):
+            self.tunnel.send(Head(frame.id, 200, [(b"content-length", b"2")], False))
+            self.tunnel.send(Body(frame.id, b"{}", False))
+
     def step(self):
-        data = chunk(EVENT + stream_notes.mark(b"12345"))
-        for writer in self.streams:
-            writer.write(data)
+        for id in self.streams:
+            self.tunnel.send(Body(id, EVENT, True, b"12345"))
 
     def finish(self):
         while self.streams:
-            self.streams.pop().write(chunk(stream_notes.mark(stream_notes.END)) + chunk(b""))
+            self.tunnel.send(Body(self.streams.pop(), b"", False))

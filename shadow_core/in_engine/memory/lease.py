@@ -5,14 +5,14 @@ import os
 import threading
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
-from shadow_core.gms.main import PROTOCOL, held_lock
-from shadow_core.protocol import transport
-from shadow_core.protocol.transport import Channel, Message
+from shadow_core.protocol import gms, transport
+from shadow_core.protocol.records import Answer
+from shadow_core.protocol.transport import Channel
 
 
 class Page(NamedTuple):
@@ -26,20 +26,13 @@ class Lease:
     Descriptors alone keep pages alive, so we keep ours and hand them to a restarted GMS.
     """
 
-    def __init__(self, folder: Folder, device: str, name: str, fingerprint: Message) -> None:
+    def __init__(self, folder: Folder, device: str, name: str, fingerprint: dict[str, Any]) -> None:
         self._folder, self._device = folder, device
-        self._request = {
-            "op": "open",
-            "protocol": PROTOCOL,
-            "device": device,
-            "set": name,
-            "fingerprint": fingerprint,
-        }
-        self._held = os.open(held_lock(folder, device, name), os.O_RDONLY | os.O_CREAT, 0o600)
+        self._name, self._fingerprint = name, fingerprint
+        self._held = os.open(gms.held_lock(folder, device, name), os.O_RDONLY | os.O_CREAT, 0o600)
         self.pages: dict[str, Page] = {}
         opened = self._open()
-        self.generation: str = opened["generation"]
-        self.facts: Message | None = opened["facts"]
+        self.generation, self.facts = opened.generation, opened.facts
         if self.facts is not None:
             fcntl.flock(self._held, fcntl.LOCK_SH)
             while self._fetch():
@@ -47,28 +40,29 @@ class Lease:
             self._keep()
 
     def allocate(self, page: str, size: int, host: bool = False) -> int:
-        _, (fd,) = self._channel.call({"op": "allocate", "page": page, "size": size, "host": host})
+        _, (fd,) = self._channel.call(gms.Allocate(page, size, host))
         self.pages[page] = Page(fd, size)
         return fd
 
     def free(self, page: str) -> None:
-        self._channel.call({"op": "free", "page": page})
+        self._channel.call(gms.Free(page))
         os.close(self.pages.pop(page).fd)
 
-    def commit(self, facts: Message) -> None:
+    def commit(self, facts: gms.Facts) -> None:
         """Publish the pages, with what later engines must know to use them."""
         fcntl.flock(self._held, fcntl.LOCK_SH)
-        self._channel.call({"op": "commit", "facts": facts})
+        self._channel.call(gms.Commit(facts))
         self.facts = facts
         self._keep()
 
-    def _open(self, **more: str) -> Message:
+    def _open(self, generation: str | None = None) -> gms.Opened:
+        request = gms.Open(self._device, self._name, self._fingerprint, generation)
         warn_at = time.monotonic() + 5
         while True:
             with suppress(OSError):
                 self._channel = Channel.connect(self._folder.socket(f"gms-{self._device}"))
                 try:
-                    return self._channel.call(self._request | more)[0]
+                    return self._channel.call(request)[0]
                 except BaseException:
                     self._channel.close()
                     raise
@@ -82,8 +76,8 @@ class Lease:
             time.sleep(0.05)
 
     def _fetch(self) -> bool:
-        reply, fds = self._channel.call({"op": "fetch", "start": len(self.pages)})
-        for (page, size), fd in zip(reply["pages"].items(), fds, strict=True):
+        sizes, fds = self._channel.call(gms.Fetch(len(self.pages)))
+        for (page, size), fd in zip(sizes.items(), fds, strict=True):
             self.pages[page] = Page(fd, size)
         return len(fds) == transport.MAX_FDS
 
@@ -93,7 +87,7 @@ class Lease:
     def _outlive_services(self) -> None:
         while True:
             with suppress(OSError), self._channel:
-                self._channel.receive()  # GMS says nothing unasked, so this waits for its death
+                self._channel.receive(Answer)  # GMS says nothing unasked: this awaits its death
             try:
                 with suppress(OSError):
                     self._hand_back()
@@ -102,12 +96,12 @@ class Lease:
                 return
 
     def _hand_back(self) -> None:
-        if self._open(generation=self.generation)["facts"] is not None:
+        if self._open(self.generation).facts is not None:
             return  # another engine was first
         pages = list(self.pages.items())
         for start in range(0, len(pages), transport.MAX_FDS):
             batch = pages[start : start + transport.MAX_FDS]
             sizes = {name: page.size for name, page in batch}
-            self._channel.call({"op": "restore", "pages": sizes}, [page.fd for _, page in batch])
-        self._channel.call({"op": "commit", "facts": self.facts})
+            self._channel.call(gms.Restore(sizes), [page.fd for _, page in batch])
+        self._channel.call(gms.Commit(self.facts or {}))
         log.info("handed %d pages back to the restarted GMS", len(pages))

@@ -16,7 +16,8 @@ from shadow_core.in_engine.memory.arena import SCRATCH, too_little
 from shadow_core.in_engine.memory.kv import FREED_WITHIN, KvMemory
 from shadow_core.in_engine.memory.lease import Lease
 from shadow_core.pages.backend import HOST, open_backend
-from shadow_core.protocol.transport import Message
+from shadow_core.protocol import engine as orders
+from shadow_core.protocol.gms import Facts
 
 if TYPE_CHECKING:
     from shadow_core.in_engine.memory.weights import Weights
@@ -33,21 +34,26 @@ class Rank:
     Nothing is published until the first engine has parked, so a start that fails leaves nothing.
     """
 
-    def __init__(self, link: KeeperLink, device: str, number: int, fingerprint: Message) -> None:
+    def __init__(
+        self, link: KeeperLink, device: str, number: int, fingerprint: dict[str, Any]
+    ) -> None:
         die_on_signals()
         link.wait_for_turn(device)
         self._link, self._number, self.device = link, number, device
         self._backend = open_backend(device)
         self._fingerprint = fingerprint | {"--shadow-kv": link.kv}
+        link.progress("waiting for GMS", waiting=True)
         self._lease = Lease(link.folder, device, f"rank{number}", self._fingerprint)
+        link.progress("setting up the device")
         self.first = self._lease.facts is None
-        self._facts: Message = self._lease.facts or {}
+        self._facts: Facts = self._lease.facts or {}
         self._weights: list[Weights] = []
         self.kv = KvMemory(self._backend, self._lease)
         self._shared = link.kv == "shared"
-        link.offer(
-            describe=self._describe, trim=self._trim, park_memory=self._park, wipe=self.kv.wipe
-        )
+        link.offer(orders.Describe, self._describe)
+        link.offer(orders.Trim, self._trim)
+        link.offer(orders.ParkMemory, self._park)
+        link.offer(orders.Wipe, lambda _: self.kv.wipe())
 
     @property
     def on_gpu(self) -> bool:
@@ -142,7 +148,7 @@ class Rank:
     def park_until_promoted(self, needed: int) -> None:
         """For an engine that parks early. Returns once `needed` bytes are free for its KV."""
         promoted = threading.Event()
-        self._link.offer(unpark=promoted.set)
+        self._link.offer(orders.Unpark, lambda _: promoted.set())
         promoted.wait()
         deadline = time.monotonic() + FREED_WITHIN
         while needed > self._backend.memory()[0] and time.monotonic() < deadline:
@@ -161,27 +167,27 @@ class Rank:
             self._facts[fact] = decide()
         return self._facts.get(fact)
 
-    def _describe(self) -> Message:
-        return {
-            "rank": self._number,
-            "device": self.device,
-            "fingerprint": self._fingerprint,
-            "generation": self._lease.generation,
-            "shared": self._shared and self.kv.size > 0,
-            "probe": self._facts.get("probe"),
-        }
+    def _describe(self, _: orders.Describe) -> orders.RankDescription:
+        return orders.RankDescription(
+            rank=self._number,
+            device=self.device,
+            fingerprint=self._fingerprint,
+            generation=self._lease.generation,
+            shared=self._shared and self.kv.size > 0,
+            probe=self._facts.get("probe"),
+        )
 
-    def _trim(self) -> None:
+    def _trim(self, _: orders.Trim) -> None:
         if self.on_gpu:
             import torch
 
             self._backend.synchronize()
             torch.cuda.empty_cache()
 
-    def _park(self, probe: Any) -> Message:
+    def _park(self, order: orders.ParkMemory) -> dict[str, int]:
         self.kv.park(self._shared)
         if self._lease.facts is None:
-            self._lease.commit(self._facts | {"probe": probe})
+            self._lease.commit(self._facts | {"probe": order.probe})
         memory = {"weights": sum(weights.size for weights in self._weights), "kv": self.kv.size}
         if self.on_gpu:
             import torch

@@ -1,24 +1,20 @@
 """One request's record of what the engine has produced, as plugins write and read it."""
 
 import asyncio
-import base64
 import hashlib
 import itertools
-import json
 import re
 from array import array
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from shadow_core.in_engine.streams import marks
 from shadow_core.in_engine.streams.readmission import Readmission
-from shadow_core.protocol import stream_notes
+from shadow_core.protocol.notes import Note, Pins, PromptTokens, Steps, decode, encode
+from shadow_core.protocol.notes import Step as Step
 
 T = TypeVar("T")
-
-# What one sequence gained in one engine step: `index`, `tokens`, and whatever else the plugin
-# needs to rebuild that step.
-Step = dict[str, Any]
 
 # The fields that must stay the same in every event of a response.
 _PINNED = (re.compile(rb'"id": ?"[^"]*"'), re.compile(rb'"created": ?\d+'))
@@ -37,12 +33,11 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
-def _encode(call: int, steps: list[Step]) -> bytes:
-    """Most notes are the next tokens of a request's only sequence, and are just those numbers."""
+def _as_note(call: int, steps: list[Step]) -> Note:
     if call == 0 and all(len(step) == 2 and step["index"] == 0 for step in steps):
-        tokens = [token for step in steps for token in step["tokens"]]
-        return b"%d" % tokens[0] if len(tokens) == 1 else json.dumps(tokens).encode()
-    return json.dumps({"call": call, "steps": steps}, separators=(",", ":")).encode()
+        tokens: list[int] = [token for step in steps for token in step["tokens"]]
+        return tokens[0] if len(tokens) == 1 else tokens
+    return Steps(call, steps)
 
 
 class Transcript:
@@ -53,9 +48,8 @@ class Transcript:
         self.pin_id = True  # false where the plugin keeps ids the same by itself
         self.send: Callable[[bytes], Awaitable[None]] | None = None  # set once a stream has begun
         self.unstreamed = False  # a missing `send` does not show it: a stream may begin late
-        self._past: list[Any] = json.loads(b"[%b]" % notes)
-        pins = (note["pins"] for note in self._past if type(note) is dict and "pins" in note)
-        self._pins = next(pins, None)
+        self._past = decode(notes)
+        self._pins = next((note.fields for note in self._past if type(note) is Pins), None)
         self._resumed = self._pins is not None  # the client has had events
         self._calls = itertools.count()
         self._one_at_a_time = asyncio.Lock()
@@ -76,11 +70,11 @@ class Transcript:
         that reads the outputs, a tool-call parser say, depends on where they are cut.
         """
         outputs: list[list[Step]] = []
-        for detailed, notes in itertools.groupby(self._past, lambda note: type(note) is dict):
-            if detailed:
-                outputs.extend(note["steps"] for note in notes if note.get("call") == call)
+        for plain, notes in itertools.groupby(self._past, lambda note: type(note) in (int, list)):
+            if not plain:
+                outputs.extend(n.steps for n in notes if type(n) is Steps and n.call == call)
             elif call == 0:
-                runs = [[note] if type(note) is int else note for note in notes]
+                runs: list[Any] = [[note] if type(note) is int else note for note in notes]
                 if merge:
                     runs = [list(itertools.chain.from_iterable(runs))]
                 outputs.extend([{"index": 0, "tokens": tokens}] for tokens in runs)
@@ -88,14 +82,13 @@ class Transcript:
 
     def recall(self, prompt: str) -> list[int] | None:
         """A prompt's tokens, if an earlier engine noted them. Tokenising is most of a resend."""
-        for note in itertools.takewhile(lambda note: type(note) is dict, self._past):
-            if "prompt" in note and note["prompt"] == _digest(prompt):
-                return array("I", base64.b64decode(note["ids"])).tolist()
+        for note in itertools.takewhile(lambda note: type(note) is not int, self._past):
+            if type(note) is PromptTokens and note.digest == _digest(prompt):
+                return array("I", note.tokens).tolist()
         return None
 
     def remember(self, prompt: str, tokens: Sequence[int]) -> None:
-        packed = base64.b64encode(array("I", tokens).tobytes())
-        self._notes.append(b'{"prompt":"%b","ids":"%b"}' % (_digest(prompt).encode(), packed))
+        self._notes.append(encode(PromptTokens(_digest(prompt), array("I", tokens).tobytes())))
 
     def record(self, call: int, steps: list[Step]) -> None:
         """Note progress that the client has not seen, on a request that is not streamed."""
@@ -104,7 +97,7 @@ class Transcript:
 
     def _note(self, call: int, steps: list[Step]) -> None:
         if not self._lost:
-            self._notes.append(_encode(call, steps))
+            self._notes.append(encode(_as_note(call, steps)))
 
     def lose(self) -> None:
         """The engine produced something that no note can rebuild."""
@@ -152,11 +145,10 @@ class Transcript:
         self._events, self._notes = [], []
         if events and self._pins is None:
             found = [self.pin_id and _PINNED[0].search(events), _PINNED[1].search(events)]
-            self._pins = [match and match[0].decode() for match in found]
-            notes.insert(0, json.dumps({"pins": self._pins}).encode())
-        if last or self._lost:
-            return events + stream_notes.mark(stream_notes.END if last else stream_notes.LOST)
-        return events + stream_notes.mark(b",".join(notes)) if notes else b""
+            self._pins = [match[0].decode() if match else None for match in found]
+            notes.insert(0, encode(Pins(self._pins)))
+        noted = marks.LOST if self._lost else b",".join(notes)
+        return events + marks.mark(marks.END * last + noted) if noted or last else b""
 
     async def flush(self) -> None:
         # A stream's terminator waits for the end mark, or the next engine would send another.

@@ -1,0 +1,217 @@
+"""Which engine gets requests, and the wait when none does."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+from typing import Literal, Protocol
+
+from shadow_core.base.folder import Folder
+from shadow_core.base.logs import log
+from shadow_core.base.processes import background
+from shadow_core.base.settings import Listen
+from shadow_core.gateway.failures import Failure, unavailable
+from shadow_core.monitoring.roster import Roster
+from shadow_core.protocol.control import Carried, Leaving, Released, State, Watch
+from shadow_core.protocol.engine_client import EngineClient
+from shadow_core.protocol.history import Outcomes
+
+MAX_HELD = 8192
+RETRY_AFTER = 0.05
+REPORT_AFTER = 1.0  # by then the new engine has taken or refused the requests
+QUIET_WAIT = 5.0  # how long a handover waits for requests that have had no answer yet
+
+Outcome = Literal["continued", "resent", "failed"]
+
+
+class Upstream:
+    """One engine's tunnel, and the requests that are on it."""
+
+    def __init__(self, engine: str, switch: "Switch") -> None:
+        self.engine = engine
+        self.client = EngineClient(lambda: switch.lose(self))
+        self.connected = False
+        self.planned = False  # its end is no death
+        self.passengers: set[Passenger] = set()
+
+
+class Passenger(Protocol):
+    """A request, as the switch sees it."""
+
+    outcome: Outcome | None  # at the last takeover that it met
+
+    @property
+    def fragile(self) -> bool:
+        """The engine's end would cut its response."""
+
+    @property
+    def unanswered(self) -> bool:
+        """The engine's end would mean sending it again from its start."""
+
+    @property
+    def urgency(self) -> tuple[bool, int]:
+        """The lowest goes first."""
+
+    def board(self, upstream: Upstream) -> None: ...
+
+    def fail(self, failure: Failure) -> None: ...
+
+
+class Switch:
+    def __init__(
+        self, folder: Folder, hold_timeout: float, listen: Listen, only: str | None
+    ) -> None:
+        """`only` ties the switch to one engine, whose end is then final."""
+        self._folder, self._hold_timeout, self._only = folder, hold_timeout, only
+        address = None if only else listen.without_secrets()
+        self.roster = Roster(folder, self._hear, Watch(is_gateway=True, address=address))
+        self._upstreams: dict[str, Upstream] = {}
+        self.state: State | None = None  # of the engine that serves, or that last did
+        self._active: Upstream | None = None
+        self._leaving: Leaving | None = None
+        self._released = False
+        self.held: dict[Passenger, asyncio.TimerHandle] = {}
+        self._stranded: set[Passenger] = set()  # by the deaths since the last report
+        self.closed = False
+        self.has_engine = asyncio.Event()  # an engine has been active
+        self.counts: Counter[str] = Counter()  # for the metrics
+
+    def ready(self) -> Upstream | None:
+        """The engine to use at once."""
+        draining = self._leaving is not None and self._leaving.how == "drain"
+        usable = self._active is not None and self._active.connected
+        return self._active if usable and not draining and not self._released else None
+
+    def admit(self, passenger: Passenger, timeout: float | None = None) -> None:
+        """Put a new request on the active engine, now or when there is one."""
+        if (upstream := self.ready()) is None:
+            if self.state is None and not self.roster.history.revision:
+                return passenger.fail(unavailable("the worker is starting"))
+            if self._leaving is not None and len(self.roster.engines) == 1:
+                return passenger.fail(unavailable("the worker is stopping"))
+            if len(self.held) >= MAX_HELD:
+                message = f"no engine is serving, and {MAX_HELD} requests are already held"
+                return passenger.fail(unavailable(message))
+            return self.hold(passenger, timeout)
+        return self._board(passenger, upstream)
+
+    def hold(self, passenger: Passenger, timeout: float | None = None) -> None:
+        if self.closed:
+            return passenger.fail(unavailable("the worker is stopping"))
+        timeout = timeout or self._hold_timeout
+        failure = unavailable(f"no engine has served for {timeout:g} s")
+        self.held[passenger] = asyncio.get_running_loop().call_later(
+            timeout, passenger.fail, failure
+        )
+        self.counts["held"] += 1
+        return None
+
+    def leave(self, passenger: Passenger) -> None:
+        """It needs no engine any more."""
+        if timer := self.held.pop(passenger, None):
+            timer.cancel()
+        if self._active is not None:
+            self._active.passengers.discard(passenger)
+
+    def close(self) -> None:
+        """No engine will come."""
+        self.closed = True
+        for upstream in list(self._upstreams.values()):
+            upstream.planned = True
+            upstream.client.tunnel.close()
+        for passenger in list(self.held):
+            passenger.fail(unavailable("the worker is stopping"))
+
+    def lose(self, upstream: Upstream) -> None:
+        """Its tunnel has closed, which each of its passengers is about to hear."""
+        upstream.connected = False
+        if self._upstreams.get(upstream.engine) is upstream:
+            del self._upstreams[upstream.engine]
+            asyncio.get_running_loop().call_later(RETRY_AFTER, self._update)
+        if upstream is self._active:
+            self._active = None
+            self._stranded |= upstream.passengers
+
+    def _board(self, passenger: Passenger, upstream: Upstream) -> None:
+        self.leave(passenger)
+        upstream.passengers.add(passenger)
+        passenger.board(upstream)
+
+    def _hear(self, state: State) -> None:
+        if state.ended and (upstream := self._upstreams.pop(state.id, None)):
+            upstream.planned |= state.term.ending is not None and state.term.ending.planned
+            upstream.client.tunnel.close()
+        if state.ended and state.id == self._only:
+            self.close()
+        self._update()
+
+    def _update(self) -> None:
+        states = [s for s in self.roster.engines.values() if self._only in (None, s.id)]
+        for state in states:
+            if state.role != "starting" and state.id not in self._upstreams and not self.closed:
+                self._upstreams[state.id] = Upstream(state.id, self)
+                background(self._connect(self._upstreams[state.id]))
+        # A keeper that was killed may look alive for a moment after its successor has spoken.
+        active = [state for state in states if state.role == "active"]
+        newest = max(active, key=lambda state: state.term.since or 0, default=None)
+        if self._active is not None and (newest is None or newest.id != self._active.engine):
+            self._active.client.tunnel.close()
+        if newest is not None and (self.state is None or newest.id != self.state.id):
+            background(self._report(newest.id, first=self.state is None))
+        if newest is not None:
+            self.state = newest
+            self.has_engine.set()
+        self._active = self._upstreams.get(newest.id) if newest else None
+        if (leaving := newest.leaving if newest else None) != self._leaving:
+            self._leaving, self._released = leaving, False
+            if newest is not None and newest.leaving is not None:
+                background(self._release(newest.id, newest.leaving))
+        if upstream := self.ready():
+            for passenger in sorted(self.held, key=lambda passenger: passenger.urgency):
+                self._board(passenger, upstream)
+
+    async def _connect(self, upstream: Upstream) -> None:
+        while self._upstreams.get(upstream.engine) is upstream:
+            with suppress(OSError):  # it is dying, or we are out of descriptors for now
+                await upstream.client.connect(self._folder, upstream.engine)
+                if self._upstreams.get(upstream.engine) is not upstream:
+                    return upstream.client.tunnel.close()
+                upstream.connected = True
+                return self._update()
+            await asyncio.sleep(RETRY_AFTER)
+        return None
+
+    async def _release(self, engine: str, leaving: Leaving) -> None:
+        """Requests keep coming until a moment at which the engine's end would cut none."""
+
+        def needs_it(passenger: Passenger) -> bool:
+            patient = passenger in earlier and loop.time() < give_up
+            return leaving.how == "drain" or passenger.fragile or (patient and passenger.unanswered)
+
+        loop = asyncio.get_running_loop()
+        earlier = set(self._active.passengers if self._active else ())
+        give_up = loop.time() + QUIET_WAIT
+        while (
+            self._leaving == leaving
+            and self._active
+            and any(map(needs_it, self._active.passengers))
+        ):
+            await asyncio.sleep(0.002)
+        if self._leaving == leaving:
+            self._released = True
+            self.roster.tell(engine, Released(leaving.serial))
+            if self._active is not None:
+                self._active.planned = True
+                self._active.client.tunnel.close()
+
+    async def _report(self, engine: str, first: bool) -> None:
+        stranded, self._stranded = self._stranded, set()
+        if not first:
+            await asyncio.sleep(REPORT_AFTER)
+            counts = Counter(passenger.outcome for passenger in stranded)
+            outcomes = Outcomes(counts["continued"], counts["resent"], counts["failed"])
+            log.warning(
+                "of the requests in flight when %s took over, %d were continued, "
+                "%d sent again and %d failed",
+                *(engine, outcomes.continued, outcomes.resent, outcomes.failed),
+            )
+            self.roster.tell(engine, Carried(outcomes))

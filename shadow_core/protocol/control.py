@@ -1,0 +1,157 @@
+"""Between the supervisor, the keepers, the gateway and the `shadow-engine` command."""
+
+import os
+from typing import Literal
+
+from msgspec import Struct
+
+from shadow_core.base.settings import Listen, Spec
+from shadow_core.protocol import records
+from shadow_core.protocol.history import History, Outcomes, Term
+from shadow_core.protocol.records import R, Record, Request
+
+Role = Literal["starting", "shadow", "active"]
+_START_VARIABLE = "SHADOW_ENGINE_SPEC"
+
+
+class Start(Record):
+    """What a supervisor, keeper or gateway is started with."""
+
+    spec: Spec
+
+    def environment(self) -> dict[str, str]:
+        return {_START_VARIABLE: records.encode(self).decode()}
+
+    @classmethod
+    def take_from_environment(cls) -> Spec:
+        return records.decode(os.environ.pop(_START_VARIABLE), cls).spec
+
+
+class GatewayAddress(Record):
+    """In the worker's folder, so that engines open no port of their own."""
+
+    listen: Listen
+
+
+class Leaving(Struct, frozen=True):
+    """The active engine means to end, and waits for each gateway to say `Released`."""
+
+    serial: int
+    how: Literal["handover", "drain"]
+
+
+class State(Record):
+    """A keeper sends it to its watchers at each change, and `History` likewise."""
+
+    id: str
+    role: Role
+    phase: str
+    pid: int
+    started: float
+    kv: str
+    memory: dict[str, int]
+    devices: list[str]
+    parked: bool  # it has passed its checks, so its processes are those that it will keep
+    listen: Listen  # as its command line has it
+    drain_timeout: float
+    term: Term
+    leaving: Leaving | None = None
+    ended: bool = False
+
+    @property
+    def is_draining(self) -> bool:
+        return self.leaving is not None and self.leaving.how == "drain"
+
+
+class Watch(Record):
+    """The first record of a connection that stays open."""
+
+    is_gateway: bool = False
+    address: Listen | None = None  # of the worker's gateway, as against one engine's own
+
+
+class FromWatcher(Record):
+    pass
+
+
+class Released(FromWatcher):
+    """This gateway has no more need of the engine."""
+
+    serial: int
+
+
+class Withdraw(FromWatcher):
+    """The worker is stopping: leave the routers, and do not register again."""
+
+
+class Carried(FromWatcher):
+    """For the record of the failover to this keeper's engine."""
+
+    requests: Outcomes
+
+
+class KeeperDied(FromWatcher):
+    """Only a keeper's parent learns what killed it."""
+
+    engine: str
+    reason: str
+
+
+class Join(Record):
+    """The first record of an engine's process. Carries its tether and its heartbeat."""
+
+    pid: int
+
+
+class KeeperRequest(Request[R]):
+    pass
+
+
+class EngineStatus(Struct):
+    state: State
+    history: History
+    pids: list[int]
+    device_pids: list[int]
+    container: int
+
+
+class GetEngineStatus(KeeperRequest[EngineStatus]):
+    pass
+
+
+class GetApiKey(KeeperRequest[str | None]):
+    pass
+
+
+class Witness(KeeperRequest[None]):
+    """The reply carries a pidfd and a heartbeat for each process of a parked engine."""
+
+
+class Kill(KeeperRequest[float]):
+    """Kill the process that drives the device. Returns the moment, on the monotonic clock."""
+
+
+class Switchover(KeeperRequest[None]):
+    timeout: float  # for responses that cannot be continued
+    force: bool  # cut those that are left, instead of refusing
+
+
+class GatewayStatus(Struct):
+    pid: int
+    listen: Listen
+    draining: bool
+
+
+class GetGatewayStatus(Request[GatewayStatus]):
+    pass
+
+
+class SupervisorStatus(Struct):
+    pid: int
+    failed_starts: int
+    retry_in: float
+    last_error: str | None
+
+
+class GetSupervisorStatus(Request[SupervisorStatus]):
+    pass

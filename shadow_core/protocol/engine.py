@@ -1,0 +1,144 @@
+"""Between a keeper and the processes of its engine."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from shadow_core.protocol.records import R, Record, Request
+
+
+class EngineSettings(Record):
+    """In the environment of every process of an engine."""
+
+    dir: str
+    engine: str
+    kv: str
+    cautious: bool  # the last start failed, so take no shortcut
+
+
+class Event(Record):
+    """From an engine's process. It is not answered."""
+
+
+class Offer(Event):
+    orders: list[str]  # those that this process takes, by `records.op`
+
+
+class Progress(Event):
+    phase: str
+    waiting: bool = False  # for another process, so that standing still is no hang
+
+
+class Compiling(Event):
+    pass
+
+
+class Fail(Event):
+    reason: str
+    suspect: bool  # the KV cache may be damaged
+    transient: bool = False  # another start may well succeed
+    raised: bool = False  # the reason is an exception, not a message of ours
+
+
+class EngineRequest(Request[R]):
+    """From an engine's process, which waits for the keeper's answer."""
+
+
+class TakeTurn(EngineRequest[None]):
+    """Answered once no other engine is starting."""
+
+    device: str
+
+
+class Change(Struct):
+    """A request that changed the engine's state, and that its successor must be given too."""
+
+    route: str
+    body: str
+
+
+class SaveChange(EngineRequest[None]):
+    name: str  # of the thing that was made or removed, an adapter say
+    change: Change | None
+
+
+class Order(Request[R]):
+    """From the keeper, to each process that has offered to take it."""
+
+
+class Audit(Order[dict[str, str | None]]):
+    """What is wrong with each hook in this process."""
+
+
+class ProbeAnswer(Struct):
+    """An engine's answers to the fixed prompts, in the first form that its model offers."""
+
+    logprobs: list[dict[str, float]] = []
+    texts: list[str] = []
+    vectors: list[list[float]] = []
+
+
+class RankDescription(Struct):
+    rank: int
+    device: str
+    fingerprint: dict[str, Any]
+    generation: str
+    shared: bool  # whether its KV cache can outlive it
+    probe: ProbeAnswer | None  # the first engine's
+
+
+class Describe(Order[RankDescription]):
+    pass
+
+
+class Trim(Order[None]):
+    """Give back the GPU memory that torch has cached."""
+
+
+class ChecksDone(Order[None]):
+    """The keeper has sent its last request of its own."""
+
+
+class Halt(Order[bool]):
+    """Stop scheduling and forget the cache. False if there is still work in hand."""
+
+    lineage: str  # the same for all engines that share one set of pages
+
+
+class ParkMemory(Order[dict[str, int]]):
+    """Publish or map the shared pages. Returns the bytes held, by kind."""
+
+    probe: ProbeAnswer | None
+
+
+class OpenJournal(Order[None]):
+    device: str
+    fingerprint: dict[str, Any]
+
+
+class Resume(Order[int | None]):
+    """Serve on the kept cache. Returns its tokens, or None if it cannot be trusted."""
+
+
+class Discard(Order[None]):
+    """Forget the cache, before its pages are wiped."""
+
+
+class Wipe(Order[None]):
+    """Make the KV pages real and zero."""
+
+
+class Restart(Order[None]):
+    """Serve on an empty cache."""
+
+
+class Release(Order[None]):
+    """The dead engine is gone, so the KV memory that it had in hand is safe to use."""
+
+
+class Unpark(Order[None]):
+    """For an engine that parked in the middle of its start: finish it."""
+
+
+class Serve(Order[None]):
+    """To the HTTP server: the requests from now on are clients'."""
