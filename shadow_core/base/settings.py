@@ -192,7 +192,6 @@ class Listen:
     refresh_certs: bool = False
     root_path: str = ""  # a prefix under which the engine has its routes too
     keep_alive: float = 5.0  # seconds for which an idle connection stays open
-    max_headers: int | None = None
     max_header_bytes: int | None = None
     json_logs: bool = False
 

@@ -31,6 +31,7 @@ class Hook:
     parameters: tuple[str, ...] = ()  # the target's first parameters, where we rely on them
     fires: bool = True  # whether every start must reach it
     one_object: bool = False
+    optional: bool = False  # whether all is well in an engine that has no such target
     applies: Callable[[], bool] = lambda: True  # whether this version of the engine needs it
 
     def places(self) -> list[tuple[str, str]]:
@@ -103,7 +104,7 @@ class Hooks:
 
     def attach(self, owner: object, wrapper: Callable[..., Any], *first: Any) -> None:
         """Put the table's hook with this wrapper on an object: `wrapper(*first, original, ...)`."""
-        hook = next(hook for hook in self.table if hook.wrapper is wrapper)
+        hook = self._with(wrapper)
         names = (path.rpartition(".")[2] for _, path in hook.places())
         if (name := next((name for name in names if hasattr(owner, name)), None)) is None:
             raise ShadowError(self._missing(hook))
@@ -119,20 +120,32 @@ class Hooks:
     def check(self) -> None:
         """Import every target, and name the first that is not what we rely on."""
         for hook in self._on_classes:
-            self._locate(hook)
+            if not hook.optional:
+                self._locate(hook)
 
     def audit(self) -> dict[str, str | None]:
         """What is wrong with each hook here. A hook is sound if it is so in any one process."""
+        here = (
+            hook
+            for hook in self.table
+            if hook.target in self._installed or not (hook.one_object or hook.optional)
+        )
+        return {hook.target: self._problem(hook, hook.fires) for hook in here}
 
-        def problem(hook: Hook) -> str | None:
-            if hook.target not in self._installed:
-                return self._missing(hook)
-            if hook.fires and hook.target not in self._fired:
-                return f"the hook on {hook.target} never fired in {self.engine}"
-            return None
+    def require_fired(self, wrapper: Callable[..., Any]) -> None:
+        """For a hook that must have fired by now, though not in every configuration."""
+        if problem := self._problem(self._with(wrapper), fires=True):
+            raise ShadowError(problem)
 
-        here = (h for h in self.table if not h.one_object or h.target in self._installed)
-        return {hook.target: problem(hook) for hook in here}
+    def _with(self, wrapper: Callable[..., Any]) -> Hook:
+        return next(hook for hook in self.table if hook.wrapper is wrapper)
+
+    def _problem(self, hook: Hook, fires: bool) -> str | None:
+        if hook.target not in self._installed:
+            return self._missing(hook)
+        if fires and hook.target not in self._fired:
+            return f"the hook on {hook.target} never fired in {self.engine}"
+        return None
 
     def _missing(self, hook: Hook) -> str:
         return f"the hook target {hook.target} is missing from {self.engine}"
@@ -167,7 +180,7 @@ class Hooks:
         except ShadowError as error:
             return self.on_error(error)
         if place is None:
-            if len(hook.places()) == 1:
+            if len(hook.places()) == 1 and not hook.optional:
                 self.on_error(ShadowError(self._missing(hook)))
             return None
         owner, name = place

@@ -137,6 +137,9 @@ class KeeperLink:
         for callback in self._before_parking:
             callback()
 
+    def tell(self, event: messages.Event) -> None:
+        self._channel.send(event)
+
     def progress(self, phase: str, waiting: bool = False) -> None:
         self._channel.send(messages.Progress(phase, waiting))
 

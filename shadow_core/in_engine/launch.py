@@ -1,16 +1,32 @@
 """From the user's command to a worker."""
 
 import dataclasses
+import json
 import os
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from shadow_core.base.allocator import check_allocator
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.processes import module_command
-from shadow_core.base.settings import Listen, Options, Spec
+from shadow_core.base.settings import DRAIN_TIMEOUT, Listen, Options, Spec
 from shadow_core.in_engine.hooks import Hooks
+from shadow_core.in_engine.snapshot import Snapshot
 from shadow_core.protocol.control import Start
+
+
+def logs_json(path: str | None) -> bool:
+    """Whether this configuration for Python's logging, if there is one, writes JSON."""
+    with suppress(OSError, ValueError, AttributeError, TypeError):
+        formatters = json.loads(Path(path or "").read_bytes()).get("formatters", {}).values()
+        return any(
+            "json" in str(formatter.get("class") or formatter.get("()")).lower()
+            or str(formatter.get("format")).startswith('{"')
+            for formatter in formatters
+        )
+    return False
 
 
 def become_worker(
@@ -20,10 +36,13 @@ def become_worker(
     api_key: str | None,
     admin_key: str | None = None,
     parks_early: bool = False,
+    drain_timeout: float | None = None,
+    snapshot: Snapshot | None = None,
+    arguments: list[str] | None = None,
 ) -> NoReturn:
     """Replace this process, and the engine that it has imported, with a small one of ours.
 
-    Each engine is then the user's own command, run again.
+    Each engine is then the user's own command, run again, or Python with `arguments`.
     """
     check_allocator()
     if warning := hooks.version_warning():
@@ -33,7 +52,14 @@ def become_worker(
         if options.router and not options.advertise:
             raise ShadowError("--shadow-router with --uds needs --shadow-advertise")
     spec = Spec(
-        [sys.executable, *sys.orig_argv[1:]], options, listen, api_key, admin_key, parks_early
+        [sys.executable, *(arguments or sys.orig_argv[1:])],
+        options,
+        listen,
+        api_key,
+        admin_key,
+        parks_early,
+        drain_timeout=DRAIN_TIMEOUT if drain_timeout is None else drain_timeout,
+        env=(snapshot or Snapshot()).environment(),
     )
     module = "shadow_core.keeper.main" if options.join else "shadow_core.supervisor.main"
     sys.stdout.flush()

@@ -6,7 +6,7 @@ from shadow_core.base.folder import Folder
 from shadow_core.monitoring.roster import Roster
 from shadow_core.protocol import records
 from shadow_core.protocol.control import Carried, KeeperDied
-from shadow_core.protocol.engine import SaveChange
+from shadow_core.protocol.engine import Chose, SaveChange
 from shadow_core.protocol.history import Failover, History
 
 
@@ -18,7 +18,8 @@ class HistoryWriter:
         """The history, without what belonged to another set of pages."""
         history = self._roster.history
         if history.lineage != lineage:
-            history.lineage, history.changes, history.first_answer = lineage, {}, None
+            history.lineage, history.first_answer = lineage, None
+            history.changes, history.choices = {}, {}
         return history
 
     def promoted(self, failover: Failover | None) -> None:
@@ -33,6 +34,10 @@ class HistoryWriter:
         changes.pop(request.name, None)
         if request.change is not None:
             changes[request.name] = request.change
+        self._publish()
+
+    def chose(self, news: Chose) -> None:
+        self._roster.history.choices[news.name] = news.choice
         self._publish()
 
     def amend(self, engine: str, news: Carried | KeeperDied) -> None:

@@ -99,6 +99,8 @@ class Lifecycle:
 
     async def take_over(self, history: History) -> Failover | None:
         """Make the engine able to serve. Returns the failover's record, unless it is the first."""
+        if history.choices:
+            await self._order(orders.Inherit(history.choices))
         kept = await self._wake(history)
         self._phase_ends["kv"] = time.monotonic()
         await self._replay(history.changes)

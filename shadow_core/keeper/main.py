@@ -251,6 +251,8 @@ class Keeper:
             case messages.TakeTurn():
                 process.device = message.device
                 self._spawn(self._give_turn(process, message))
+            case messages.Chose():
+                self._history.chose(message)
             case messages.SaveChange():
                 self._history.change(message)
                 process.channel.reply(message, None)

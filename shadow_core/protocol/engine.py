@@ -16,6 +16,20 @@ class EngineSettings(Record):
     cautious: bool  # the last start failed, so take no shortcut
 
 
+class KeptFiles(Record):
+    """Likewise: how the user's command stood at the worker's start."""
+
+    files: dict[str, str] = {}  # where each file that it names can be read as it was then
+    options: list[str] = []  # those that name one of these files
+    pinned: dict[str, str] = {}  # options that every engine is given
+
+
+class Identity(Record):
+    """In an engine's folder: all that says which server it is, by names that operators know."""
+
+    parts: dict[str, Any]
+
+
 class Event(Record):
     """From an engine's process. It is not answered."""
 
@@ -31,6 +45,13 @@ class Progress(Event):
 
 class Compiling(Event):
     pass
+
+
+class Chose(Event):
+    """The engine has made a choice that it will keep to, and so must its successors."""
+
+    name: str
+    choice: str
 
 
 class Fail(Event):
@@ -114,6 +135,10 @@ class ParkMemory(Order[dict[str, int]]):
 class OpenJournal(Order[None]):
     device: str
     fingerprint: dict[str, Any]
+
+
+class Inherit(Order[None]):
+    choices: dict[str, str]  # of earlier engines
 
 
 class Resume(Order[int | None]):

@@ -71,7 +71,8 @@ class History(Record):
     seconds: dict[str, float] = field(default_factory=dict)
     kept: int = 0
     recent: list[Failover] = field(default_factory=list)
-    lineage: str = ""  # the pages that the next two belong to
+    lineage: str = ""  # the pages that the rest belong to
+    choices: dict[str, str] = field(default_factory=dict)
     changes: dict[str, Change] = field(default_factory=dict)
     first_answer: ProbeAnswer | None = None  # of engines that are checked after they park
 

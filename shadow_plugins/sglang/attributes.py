@@ -17,16 +17,18 @@ ATTRIBUTES = {
     f"{_MANAGERS}.io_struct:TokenizedGenerateReqInput": """
         input_ids return_logprob rid sampling_params""",
     f"{_MANAGERS}.tokenizer_manager:ReqState": "finished output_ids",
-    f"{_MANAGERS}.tokenizer_manager:TokenizerManager": "rid_to_state server_args",
+    f"{_MANAGERS}.tokenizer_manager:TokenizerManager": "rid_to_state",
     f"{_SRT}.sampling.sampling_params:SamplingParams": """
         custom_params max_new_tokens min_new_tokens""",
-    f"{_SRT}.server_args:ServerArgs|{_SRT}.arg_groups.fields.device:Device": "device",
-    f"{_SRT}.server_args:ServerArgs|{_SRT}.arg_groups.fields.serving:Serving": """
+    f"{_SRT}.server_args:ServerArgs": "resolved_dict>=1",
+    f"{_SRT}.entrypoints.openai.serving_chat:OpenAIServingChat": """
         reasoning_parser tool_call_parser""",
+    "starlette.applications:Starlette": "state? openai_serving_chat?",
     # The scheduler and its requests.
     f"{_MANAGERS}.scheduler:Scheduler": """
         batch_result_processor enable_overlap<1 flush_cache flush_wrapper handle_freeze_gc
-        is_fully_idle running_batch spec_algorithm token_to_kv_pool_allocator tree_cache""",
+        is_fully_idle running_batch spec_algorithm token_to_kv_pool_allocator tp_worker
+        tree_cache""",
     f"{_MANAGERS}.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor": """
         _maybe_update_reasoning_tokens""",
     f"{_MANAGERS}.schedule_batch:ScheduleBatch": """
@@ -35,7 +37,7 @@ ATTRIBUTES = {
         extra_key finished grammar input_embeds input_logprob_sent is_retracted logprob
         logprob_start_len multimodal_inputs origin_input_ids output_ids positional_embed_overrides
         req_pool_idx|kv retracted_stain retraction_count return_logprob sampling_params
-        skip_radix_cache_insert to_finish
+        rid set_finish_with_abort skip_radix_cache_insert to_finish
         bidir_prefix_len>=1 cache_salt>=1 media_prefix_identity>=1""",
     f"{_MANAGERS}.req:ReqKvInfo": "req_pool_idx>=1",
     f"{_MANAGERS}.req:ReqLogprob|{_MANAGERS}.schedule_batch:ReqLogprob": """
@@ -64,6 +66,10 @@ ATTRIBUTES = {
     f"{_CACHE}.radix_cache:RadixCache": _TREE,
     f"{_CACHE}.unified_radix_cache:UnifiedRadixCache": f"{_TREE} components",
     # The model runner.
+    f"{_MANAGERS}.tp_worker:TpModelWorker": "model_runner",
+    f"{_SRT}.model_executor.model_runner:ModelRunner": "attn_backend",
+    f"{_CACHE}.memory_pool:MHATokenToKVPool": "k_buffer v_buffer",
+    f"{_CACHE}.memory_pool:MLATokenToKVPool": "kv_buffer",
     f"{_SRT}.configs.model_config:ModelConfig": "hf_config model_path quantization",
     "transformers:PretrainedConfig": "_commit_hash?",
     f"{_SRT}.model_executor.model_runner:ModelRunner.__init__": """

@@ -20,8 +20,7 @@ COMMAND_LINE = [
 
 
 def table() -> list[Hook]:
-    from shadow_core.in_engine import process_groups, shared_files
-    from shadow_core.in_engine.keeper_link import guarded
+    from shadow_core.in_engine import hub, metrics, process_groups, shared_files, snapshot
     from shadow_core.in_engine.streams import frontend
     from shadow_plugins.sglang import resume, scheduler, server, streams, worker
     from shadow_plugins.sglang.cache import SlotCache
@@ -29,13 +28,17 @@ def table() -> list[Hook]:
     return [
         *COMMAND_LINE,
         *shared_files.HOOKS,
+        metrics.HOOK,
         # The HTTP server.
+        Hook(versions.READ_CONFIG, snapshot.read_config, ("self", "file_path"), fires=False),
+        Hook("sglang.srt.server_args:ServerArgs.resolve_once", hub.downloading, optional=True),
+        Hook(f"{_MANAGER}.__init__", hub.downloading),
         frontend.hook(server.ROUTES),
         Hook(
             "sglang.srt.entrypoints.http_server:_freeze_gc_after_server_warmup",
             versions.skip_freezing,
             fires=False,
-            applies=versions.freezes_over_http,
+            optional=True,
         ),
         Hook(f"{_MANAGER}.generate_request", streams.generate, ("self", "obj")),
         Hook(f"{_MANAGER}._tokenize_texts", streams.tokenize, ("self", "texts"), fires=False),
@@ -43,19 +46,25 @@ def table() -> list[Hook]:
         Hook(f"{_MANAGER}._send_batch_request", streams.send_batch, fires=False),
         Hook(f"{_MANAGER}._handle_batch_output", streams.note_unstreamed, ("self", "recv_obj")),
         # The scheduler.
-        Hook(f"{_SCHEDULER}.__init__", guarded),
+        Hook(f"{_SCHEDULER}.__init__", scheduler.start),
         Hook(f"{_SCHEDULER}.run_event_loop", scheduler.run_loop),
         Hook(f"{_SCHEDULER}.process_input_requests", scheduler.take_requests),
         Hook(f"{_SCHEDULER}.run_batch", scheduler.run_batch, ("self", "batch")),
         Hook(f"{_SCHEDULER}.process_batch_result", scheduler.finish_batch, ("self", "batch")),
         Hook(f"{_SCHEDULER}._add_request_to_queue", resume.restore_request, ("self", "req")),
         Hook(
+            f"{_SCHEDULER}._abort_on_queued_limit",
+            resume.check_queue,
+            ("self", "recv_req"),
+            fires=False,
+        ),
+        Hook(
             "sglang.srt.sampling.penaltylib.orchestrator:BatchedPenalizerOrchestrator.__init__",
             resume.restore_penalties,
             fires=False,
             applies=versions.before_1_0,
         ),
-        # Its cache, where that is kept.
+        # Its cache, where that is kept. The scheduler then checks that the first three fire.
         Hook(
             f"{_CACHE}.allocator.token:TokenToKVPoolAllocator.alloc",
             SlotCache.claim_and_alloc,

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from shadow_core.base.logs import log
 from shadow_core.in_engine.hooks import Original
 from shadow_plugins.sglang import versions
 from shadow_plugins.sglang.cache import give_key
 
 TOKENS = "shadow_engine_tokens"  # in a request's custom_params: what it has generated already
+FAILED = "the request could not be continued after its engine died"
 
 overlapped = False  # whether a 0.5 scheduler runs a step ahead of its results
 
@@ -20,8 +22,24 @@ def restore_request(original: Original, scheduler: Any, request: Any, *args: Any
     if not request.retraction_count:
         give_key(request)
         if (tokens := _tokens(request)) and not (request.finished() or request.to_finish):
-            _restore(scheduler, request, tokens)
+            try:
+                _restore(scheduler, request, tokens)
+            except Exception as error:
+                _fail(request, error)
     return original(scheduler, request, *args, **kw)
+
+
+def check_queue(original: Original, scheduler: Any, request: Any) -> Any:
+    """A continued request was admitted before, and all of them come back at once."""
+    return not _tokens(request) and original(scheduler, request)
+
+
+def _fail(request: Any, error: Exception) -> None:
+    """End it as SGLang ends a request that is not valid, and no other with it."""
+    log.error("request %s cannot be continued: %.300r", request.rid, error)
+    del request.sampling_params.custom_params[TOKENS], request.output_ids[:]
+    request.is_retracted = request.retracted_stain = False
+    request.set_finish_with_abort(FAILED)
 
 
 def _restore(scheduler: Any, request: Any, tokens: list[int]) -> None:

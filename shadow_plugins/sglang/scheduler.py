@@ -3,7 +3,7 @@
 from typing import Any
 
 from shadow_core.base.errors import ShadowError
-from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine import hub, keeper_link, metrics, plugin
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.parking import CONTROL_ALLOWANCE, Parking
 from shadow_plugins.sglang import resume, versions, worker
@@ -13,22 +13,38 @@ _cache: SlotCache
 _parking: Parking
 
 
+def start(original: Original, *args: Any, **kwargs: Any) -> None:
+    with keeper_link.connect().guard(), hub.downloads():
+        original(*args, **kwargs)
+
+
 def run_loop(original: Original, scheduler: Any) -> None:
     global _cache, _parking
     from sglang.srt.managers.io_struct import FreezeGCReq
 
-    me = keeper_link.connect()
-    with me.guard():
+    link = keeper_link.connect()
+    with link.guard():
         if not worker.rank.kv.size:
             raise ShadowError("SGLang made its KV cache in a way that our hooks do not cover")
-        worker.rank.defer_kv(unkeepable(scheduler))
+        worker.rank.defer_kv(reason := unkeepable(scheduler))
+        if link.kv == "shared":
+            worker.rank.agree("KV layout", reason or worker.layout(scheduler))
+            if reason is None:
+                link.before_parking(_check_journal_hooks)
+        link.before_parking(metrics.forget_checks)
         resume.overlapped = versions.before_1_0() and scheduler.enable_overlap
         # This reaches the detokeniser, which runs no code of ours and would stall a takeover.
         scheduler.handle_freeze_gc(FreezeGCReq())
         _cache = SlotCache(scheduler)
         # The loop turns at least once a second by itself, so it needs no waking.
-        _parking = Parking(me, _cache, lambda: None, worker.rank.on_gpu)
+        _parking = Parking(link, _cache, lambda: None, worker.rank.on_gpu)
         original(scheduler)
+
+
+def _check_journal_hooks() -> None:
+    """By now the keeper's requests have taken slots and ended, and the cache was flushed."""
+    for hook in (SlotCache.claim_and_alloc, SlotCache.copy_and_finish, SlotCache.reset_both):
+        plugin.hooks().require_fired(hook)
 
 
 def take_requests(original: Original, scheduler: Any, requests: Any) -> Any:

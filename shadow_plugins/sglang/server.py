@@ -1,5 +1,10 @@
-"""The HTTP server's routes."""
+"""The HTTP server's start and its routes."""
 
+import argparse
+from typing import Any
+
+from shadow_core.in_engine import hub, identity, keeper_link, metrics, snapshot
+from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import frontend
 from shadow_core.in_engine.streams.frontend import Change
 
@@ -8,6 +13,7 @@ _REFUSED = """
     /update_weights_from_ipc /init_weights_update_group /update_weight_version /weights_checker
     /release_memory_occupation /resume_memory_occupation /pause_generation /continue_generation
     /load_lora_adapter_from_tensors /open_session /set_internal_state /add_external_corpus
+    /begin_weight_update /end_weight_update /plugin_weight_update
 """
 
 ROUTES = frontend.Routes(
@@ -18,3 +24,20 @@ ROUTES = frontend.Routes(
         "/unload_lora_adapter": Change("lora_name", removes=True),
     },
 )
+
+
+def read_options(original: Original, cls: Any, args: argparse.Namespace) -> Any:
+    """Turn the user's options into those of one engine of the worker."""
+    link = keeper_link.connect()
+    with link.explain("SGLang"), hub.downloads():
+        snapshot.restore(args)
+        folders = [args.model_path, args.tokenizer_path, args.speculative_draft_model_path]
+        folders += [str(lora).rpartition("=")[2] for lora in args.lora_paths or ()]
+        options = {"served_model_name": args.served_model_name}
+        identity.check(link, identity.describe(options, snapshot.named_files(args), folders))
+        metrics.keep_apart(needed=args.enable_metrics)
+        link.before_parking(metrics.forget_checks)
+        # The public address and its TLS are the gateway's, and the keeper does the warm-up.
+        args.skip_server_warmup, args.enable_ssl_refresh = True, False
+        args.ssl_keyfile = args.ssl_certfile = args.ssl_ca_certs = args.ssl_keyfile_password = None
+        return original(cls, args)

@@ -14,7 +14,7 @@ from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import transcript
 from shadow_core.in_engine.streams.transcript import CannotContinue, Step, Transcript
 from shadow_plugins.sglang import versions
-from shadow_plugins.sglang.resume import TOKENS
+from shadow_plugins.sglang.resume import FAILED, TOKENS
 
 Output = dict[str, Any]
 _UNNOTED = (
@@ -58,6 +58,8 @@ class Sequence:
         if self.inherited is None:
             return True
         meta = output["meta_info"]
+        if (meta["finish_reason"] or {}).get("message") == FAILED:
+            raise ValueError(FAILED)  # which SGLang sends to the client as an error
         if self.inherited.get("finish_reason") or (
             len(output["text"]) < len(self.text) and not meta["finish_reason"]
         ):
@@ -146,6 +148,13 @@ _calling: ContextVar[Call | None] = ContextVar("calling", default=None)
 _unstreamed: dict[str, tuple[Call, Sequence]] = {}
 
 
+def _has_parser(scope: Any) -> bool:
+    if "/chat/" not in scope["path"]:
+        return False
+    chat = scope["app"].state.openai_serving_chat
+    return bool(chat.reasoning_parser or chat.tool_call_parser)
+
+
 def generate(original: Original, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     source = original(manager, request, *args, **kwargs)
     if (record := transcript.current.get()) is None:
@@ -154,10 +163,7 @@ def generate(original: Original, manager: Any, request: Any, *args: Any, **kwarg
     call = Call(record, request)
     if any(getattr(request, name, None) for name in _UNNOTED.split()):
         record.lose()
-    options = manager.server_args
-    parsed = "/chat/" in record.scope["path"] and bool(
-        options.reasoning_parser or options.tool_call_parser
-    )
+    parsed = _has_parser(record.scope)
     if request.stream:
         return record.relay(call.number, call.outputs(source, exact=parsed), parsed)
     return (output async for output, _ in call.outputs(source, exact=False))

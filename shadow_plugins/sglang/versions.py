@@ -1,6 +1,8 @@
 """All that differs between the versions of SGLang."""
 
+import argparse
 import importlib.metadata
+import os
 from typing import Any
 
 from shadow_core.in_engine.hooks import Original
@@ -13,17 +15,25 @@ FINISH = (
     "sglang.srt.mem_cache.radix_cache:RadixCache.cache_finished_req"
     "|sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.checkpoint"
 )
+READ_CONFIG = (
+    "sglang.srt.server_args_config_parser:ConfigArgumentMerger._parse_yaml_config"
+    "|sglang.srt.utils.server_args_config_parser:ConfigArgumentMerger._parse_yaml_config"
+)
 
 
 def before_1_0() -> bool:
     return importlib.metadata.version("sglang").startswith("0.")
 
 
-def freezes_over_http() -> bool:
-    from shadow_core.in_engine.attributes import Source
+def admin_key(args: argparse.Namespace) -> str | None:
+    variable = None if before_1_0() else os.environ.get("SGLANG_ADMIN_API_KEY")
+    return args.admin_api_key or variable or None
 
-    source, module = Source.of("sglang"), "sglang.srt.entrypoints.http_server:"
-    return source is not None and source.has(module, "_freeze_gc_after_server_warmup")
+
+def resolved(server_args: Any, names: list[str]) -> dict[str, Any]:
+    """Options, with what SGLang chose for those left out. 1.0 keeps its choices apart."""
+    chosen = server_args.resolved_dict() if hasattr(server_args, "resolved_dict") else {}
+    return {name: chosen.get(name, getattr(server_args, name, None)) for name in names}
 
 
 def skip_freezing(_original: Original, *_: Any, **__: Any) -> None:

@@ -4,8 +4,9 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from shadow_core.base.errors import ShadowError
-from shadow_core.in_engine import keeper_link, plugin
+from shadow_core.in_engine import keeper_link, kv_layout, plugin
 from shadow_core.in_engine.hooks import Original
+from shadow_plugins.sglang import versions
 
 if TYPE_CHECKING:
     from shadow_core.in_engine.memory.rank import Rank
@@ -18,6 +19,7 @@ _SHAPING = """
 MOST_ASIDE = 0.15  # of the GPU; a user who sets aside more is leaving it for something else
 
 rank: "Rank"
+_pools: list[Any] = []
 _only_copies = False
 _mem_fraction = 1.0
 
@@ -29,12 +31,13 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
 
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     if not given.get("is_draft_worker"):
-        options, model = given["server_args"], given["model_config"]
-        fingerprint = {name: str(getattr(options, name, None)) for name in _SHAPING.split()}
+        options = versions.resolved(given["server_args"], ["device", *_SHAPING.split()])
+        kind, model = options.pop("device"), given["model_config"]
+        fingerprint = {name: str(value) for name, value in options.items()}
         commit = getattr(model.hf_config, "_commit_hash", None)  # gone from newer transformers
         fingerprint |= {"engine": plugin.hooks().engine, "commit": str(commit)}
         fingerprint["checkpoint"] = str(checkpoint_stamp(model.model_path))
-        device = "cpu" if options.device == "cpu" else f"{options.device}:{given['gpu_id']}"
+        device = "cpu" if kind == "cpu" else f"{kind}:{given['gpu_id']}"
         rank = Rank(keeper_link.connect(), device_name(device), 0, fingerprint)
         _mem_fraction = given["mem_fraction_static"]
     original(*args, **kwargs)
@@ -70,3 +73,15 @@ def kv_budget(original: Original, configurator: Any, free_gib: float, *args: Any
 def allocate_kv(original: Original, pool: Any) -> None:
     with rank.kv_allocation(lambda _: True):
         original(pool)
+    _pools.append(pool)
+
+
+def layout(scheduler: Any) -> list[str]:
+    """Each engine chooses its own kernels, and variables can change how they arrange a token."""
+    kernel = type(scheduler.tp_worker.model_runner.attn_backend).__name__
+    return kv_layout.describe(
+        (kernel, value)
+        for pool in _pools
+        for name, value in vars(pool).items()
+        if name.endswith("_buffer")
+    )

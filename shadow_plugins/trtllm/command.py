@@ -23,6 +23,7 @@ _COUNTS = """
     num_serve_frontends
 """
 _SERVER = "server_role disagg_cluster_config metadata_server_cfg report_addr"
+_CONFIG_FLAGS = ("--config", "--extra_llm_api_options")
 
 
 def read_options(value: Any) -> Options | None:
@@ -51,28 +52,50 @@ def unsupported(llm_args: dict[str, Any], server_args: dict[str, Any]) -> dict[s
     return found | {"moe_config.load_balancer": balancer}
 
 
+def _take_options(llm_args: dict[str, Any]) -> Options | None:
+    """TensorRT-LLM refuses a key that it does not know."""
+    values = [llm_args.pop(key) for key in KEYS if key in llm_args]
+    if len(values) > 1:
+        raise ShadowError("the YAML has both shadow_engine and shadow-engine")
+    return read_options(values[0]) if values else None
+
+
 def launch_server(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
-    llm_args = call.arguments["llm_args"]
-    values = [llm_args.pop(key) for key in KEYS if key in llm_args]
+    with settings.refusals():
+        options = _take_options(call.arguments["llm_args"])
+        if options and IN_ENGINE_VARIABLE not in os.environ:
+            _become_worker(options, call.arguments)
     if IN_ENGINE_VARIABLE in os.environ:
         from shadow_plugins.trtllm import server
 
         return server.serve_privately(original, call)
-    with settings.refusals():
-        if len(values) > 1:
-            raise ShadowError("the YAML has both shadow_engine and shadow-engine")
-        if values and (options := read_options(values[0])):
-            _become_worker(options, call.arguments)
     return original(*args, **kwargs)
+
+
+def launch_grpc_server(
+    original: Original, host: str, port: int, llm_args: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    with settings.refusals():
+        settings.refuse({"--grpc": _take_options(llm_args)})
+    return original(host, port, llm_args, *args, **kwargs)
 
 
 def _become_worker(options: Options, arguments: dict[str, Any]) -> None:
     from shadow_core.in_engine import launch
+    from shadow_core.in_engine.snapshot import Snapshot, values_of
 
     print(f"shadow-engine: warning: {WARNING}", file=sys.stderr)
     settings.refuse(unsupported(arguments["llm_args"], arguments))
+    snapshot, words = Snapshot(), sys.orig_argv[1:]
+    snapshot.keep(arguments.get("chat_template"))
+    for path in values_of(*_CONFIG_FLAGS):  # it is read before any hook of ours runs
+        copy = snapshot.keep(path) or path
+        moved = {path: copy} | {f"{flag}={path}": f"{flag}={copy}" for flag in _CONFIG_FLAGS}
+        words = [moved.get(word, word) for word in words]
     hooks = plugin.checked()
     hooks.check()
     listen = Listen(arguments["host"], arguments["port"])
-    launch.become_worker(hooks, options, listen, api_key=None, parks_early=True)
+    launch.become_worker(
+        hooks, options, listen, None, parks_early=True, snapshot=snapshot, arguments=words
+    )

@@ -5,7 +5,7 @@ import os
 import socket
 from typing import Any
 
-from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine import hub, keeper_link, metrics, snapshot
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import frontend
 
@@ -17,5 +17,10 @@ def serve_privately(original: Original, call: inspect.BoundArguments) -> Any:
     # It insists on binding a port, but never gets to listen on it.
     with socket.create_server(("127.0.0.1", 0)) as spare:
         call.arguments["host"], call.arguments["port"] = spare.getsockname()
-    with keeper_link.connect().explain("TensorRT-LLM"):
+    link = keeper_link.connect()
+    with link.explain("TensorRT-LLM"), hub.downloads():
+        if template := call.arguments.get("chat_template"):
+            call.arguments["chat_template"] = snapshot.copy_of(template)
+        metrics.keep_apart()
+        link.before_parking(metrics.forget_checks)
         return original(*call.args, **call.kwargs)

@@ -10,27 +10,32 @@ _KV = "vllm.v1.kv_cache_interface"
 ATTRIBUTES = {
     # The configuration.
     "vllm.config:VllmConfig": """
-        attention_config cache_config device_config load_config model_config parallel_config
-        speculative_config""",
+        attention_config cache_config compilation_config device_config load_config model_config
+        parallel_config speculative_config""",
     "vllm.config:AttentionConfig": "backend",
     "vllm.config:CacheConfig": """
         block_size cache_dtype enable_prefix_caching kv_cache_memory_bytes
         prefix_caching_hash_algo""",
+    "vllm.config:CompilationConfig": "static_forward_context",
     "vllm.config:DeviceConfig": "device_type",
     "vllm.config:LoadConfig": "load_format",
     "vllm.config:ModelConfig": """
         dtype hf_config hf_overrides model quantization revision runner_type""",
     "vllm.config:ParallelConfig": """
         assigned_physical_gpu_ids enable_expert_parallel tensor_parallel_size""",
+    "vllm.config:LoggingConfig": "formatter>=0.35 pylogging_config_file>=0.32",
+    "vllm.config:SchedulerConfig": "max_num_queued_reqs>=0.32 max_num_queued_tokens>=0.32",
     "vllm.config:SpeculativeConfig": "method model num_speculative_tokens",
     "transformers:PretrainedConfig": "_commit_hash?",
     # The API server.
     "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat": "parser_cls",
+    "vllm.entrypoints.openai.models.protocol:LoRAModulePath": "path",
     "vllm.outputs:CompletionOutput": "finish_reason index token_ids",
     "vllm.outputs:RequestOutput": "outputs",
     "vllm.renderers.base:BaseRenderer": "_build_tokens_prompt _tokenize_text_prompt_async>=0.35",
     "vllm.sampling_params:SamplingParams": """
-        extra_args output_kind prompt_logprobs skip_reading_prefix_cache""",
+        extra_args output_kind prompt_logprobs skip_reading_prefix_cache structured_outputs""",
+    "vllm.sampling_params:StructuredOutputsParams": "_backend _backend_was_auto",
     "vllm.sampling_params:RequestOutputKind": "DELTA",
     f"{_ENGINE}:": "EngineCoreOutput EngineCoreRequestType FinishReason",
     f"{_ENGINE}:EngineCoreOutput": """
@@ -39,7 +44,7 @@ ATTRIBUTES = {
         error?""",
     f"{_ENGINE}:EngineCoreRequest": "prompt_token_ids request_id sampling_params",
     f"{_ENGINE}:EngineCoreRequestType": "UTILITY WAKEUP",
-    f"{_ENGINE}.async_llm:AsyncLLM": "abort engine_core output_processor",
+    f"{_ENGINE}.async_llm:AsyncLLM": "abort engine_core output_processor scheduler_config>=0.32",
     f"{_ENGINE}.async_llm:AsyncLLM.abort": "internal",
     f"{_ENGINE}.async_llm:AsyncLLM.add_request": "params",
     f"{_ENGINE}.async_llm:AsyncLLM.generate": "sampling_params",
@@ -63,24 +68,27 @@ ATTRIBUTES = {
     f"{_CORE}.kv_cache_utils:KVCacheBlock": "block_hash block_hash_num_tokens block_id is_null",
     f"{_CORE}.sched.output:SchedulerOutput": "total_num_scheduled_tokens",
     f"{_CORE}.sched.scheduler:Scheduler": """
-        kv_cache_config kv_cache_manager running structured_output_manager""",
+        kv_cache_config kv_cache_manager reset_prefix_cache running structured_output_manager""",
     "vllm.utils.hashing:": "get_hash_fn_by_name",
     "vllm.v1.request:Request": """
         append_output_token_ids num_computed_tokens num_output_tokens num_preemptions num_tokens
-        prefill_stats request_id sampling_params structured_output_request use_structured_output""",
+        prefill_stats request_id sampling_params status structured_output_request
+        use_structured_output""",
     "vllm.v1.structured_output:StructuredOutputManager": """
         accept_tokens|should_advance accept_tokens|should_fill_bitmask
-        accept_tokens|trim_reasoning_for_advance""",
+        accept_tokens|trim_reasoning_for_advance backend|_get_backend""",
     "vllm.v1.structured_output.backend_types:StructuredOutputGrammar": "accept_tokens",
     "vllm.v1.structured_output.request:StructuredOutputRequest": "grammar",
     # Each rank's worker.
+    "vllm.model_executor.layers.attention:Attention": "get_attn_backend kv_cache",
+    "vllm.v1.attention.backend:AttentionBackend": "get_name",
     "vllm.platforms:": "current_platform",
     "vllm.platforms.interface:": "set_assigned_physical_gpu_ids",
     "vllm.platforms.interface:Platform": "device_type logical_device_id_to_visible_device_id",
     "vllm.utils.mem_utils:MemorySnapshot": "free_memory total_memory",
     f"{_KV}:KVCacheConfig": "kv_cache_groups kv_cache_tensors",
     f"{_KV}:KVCacheGroup|{_KV}:KVCacheGroupSpec": """
-        manager_config|kv_cache_spec block_size|kv_cache_spec""",
+        manager_config|kv_cache_spec block_size|kv_cache_spec layer_names""",
     f"{_KV}:KVCacheSpec": "block_size",
     f"{_KV}:KVCacheGroup|{_KV}:UniformTypeKVCacheSpecs": "kv_cache_specs",
     f"{_KV}:KVCacheTensor": "size",

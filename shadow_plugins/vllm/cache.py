@@ -22,6 +22,8 @@ class BlockCache:
         self._block_size = core.vllm_config.cache_config.block_size
         self.units: int = self._pool.num_gpu_blocks
         self.journal: Journal | None = None
+        self.is_caching: bool = self._pool.enable_caching
+        self.had_hashes = False  # whether the cache held a block when it was cleared
         self._quarantine: list[Any] = []
         # vLLM hashes a block when it schedules the step that will write it, so a hash waits here
         # for that step's end. A drafter writes later still: by the end of the step after.
@@ -34,15 +36,16 @@ class BlockCache:
     def clear(self, lineage: str) -> bool:
         if self._core.has_work():
             return False
+        self.had_hashes |= len(self._pool.cached_block_hash_to_block) > 0
         self._agree_on_hashes(lineage)
-        return not self._pool.enable_caching or bool(self._pool.reset_prefix_cache())
+        return not self.is_caching or bool(self._core.scheduler.reset_prefix_cache())
 
     def _agree_on_hashes(self, lineage: str) -> None:
         """Some versions and algorithms seed their hashes at random in each process."""
         import vllm.v1.core.kv_cache_utils as kv_cache_utils
         from vllm.utils.hashing import get_hash_fn_by_name
 
-        if self._pool.enable_caching and "PYTHONHASHSEED" not in os.environ:
+        if self.is_caching and "PYTHONHASHSEED" not in os.environ:
             before = kv_cache_utils.NONE_HASH
             algorithm = self._core.vllm_config.cache_config.prefix_caching_hash_algo
             kv_cache_utils.init_none_hash(get_hash_fn_by_name(algorithm))

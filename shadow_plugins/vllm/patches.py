@@ -18,7 +18,7 @@ COMMAND_LINE = [
 
 
 def table() -> list[Hook]:
-    from shadow_core.in_engine import process_groups, shared_files
+    from shadow_core.in_engine import metrics, process_groups, shared_files, snapshot
     from shadow_core.in_engine.keeper_link import guarded
     from shadow_core.in_engine.streams import frontend
     from shadow_plugins.vllm import resume, scheduler, server, streams, worker
@@ -27,12 +27,25 @@ def table() -> list[Hook]:
         *COMMAND_LINE,
         *shared_files.HOOKS,
         # The API server.
+        Hook(
+            "vllm.utils.argparse_utils:FlexibleArgumentParser.load_config_file",
+            snapshot.read_config,
+            ("self", "file_path"),
+            fires=False,
+        ),
+        metrics.HOOK,
         Hook("vllm.entrypoints.cli.serve:run_server", server.run_server),
         frontend.hook(server.ROUTES),
         Hook("vllm.renderers.base:BaseRenderer.__init__", streams.make_renderer),
         Hook(versions.TOKENIZE, streams.tokenize, fires=False, one_object=True),
         Hook("vllm.v1.engine.async_llm:AsyncLLM.generate", streams.generate, fires=False),
         Hook("vllm.v1.engine.async_llm:AsyncLLM.add_request", streams.add_request),
+        Hook(
+            "vllm.v1.engine.async_llm:AsyncLLM.check_admission",
+            streams.check_admission,
+            fires=False,
+            optional=True,
+        ),
         Hook("vllm.v1.engine.core_client:AsyncMPClient.add_request_async", streams.submit),
         Hook(
             f"{_OUTPUTS}:OutputProcessor.process_outputs",
@@ -55,6 +68,13 @@ def table() -> list[Hook]:
             f"{_SCHEDULER}.update_from_output", scheduler.finish_step, ("self", "scheduler_output")
         ),
         Hook(versions.GRAMMAR_READY, resume.restore_grammar, ("self", "request"), fires=False),
+        Hook(
+            "vllm.v1.structured_output:StructuredOutputManager.grammar_init",
+            scheduler.choose_grammar_backend,
+            ("self", "request"),
+            fires=False,
+        ),
+        # The journal's. Where it is kept, the scheduler checks that they fire.
         Hook(f"{_POOL}.get_new_blocks", scheduler.get_new_blocks, fires=False),
         Hook(
             f"{_POOL}._insert_block_hash",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shadow_core.base.errors import ShadowError
+from shadow_core.base.logs import log
 from shadow_core.in_engine.hooks import Original
 from shadow_plugins.vllm import versions
 
@@ -27,11 +27,20 @@ def restore_request(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 def restore_grammar(original: Original, scheduler: Any, request: Any) -> Any:
     """Once its grammar is compiled, take it through the tokens as the scheduler first did."""
+    blocked = request.status
     ready = original(scheduler, request)
     if ready and request.use_structured_output and not request.num_output_tokens:
-        for token in _tokens(request.sampling_params):
-            if not versions.advance_grammar(scheduler.structured_output_manager, request, token):
-                raise ShadowError("a continued request's grammar rejects its own tokens")
+        try:
+            for token in _tokens(request.sampling_params):
+                if not versions.advance_grammar(
+                    scheduler.structured_output_manager, request, token
+                ):
+                    raise ValueError("its grammar rejects the tokens from before the takeover")
+        except Exception as error:
+            log.error("request %s cannot be continued: %r", request.request_id, error)
+            # vLLM fails a request whose grammar did not compile, and no other with it.
+            request.structured_output_request.grammar, request.status = error, blocked
+            return original(scheduler, request)
     return ready
 
 

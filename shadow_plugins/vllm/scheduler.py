@@ -3,9 +3,11 @@
 import time
 from typing import Any
 
-from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine import keeper_link, plugin
+from shadow_core.in_engine.choices import Choices
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.parking import CONTROL_ALLOWANCE, Parking
+from shadow_plugins.vllm import versions
 from shadow_plugins.vllm.cache import BlockCache
 
 IN_STEP_FOR = 0.3  # seconds after a takeover
@@ -29,21 +31,45 @@ class Overlap:
 
 
 _cache: BlockCache | None = None
+_choices: Choices
 _overlap: Overlap
 _parking: Parking
 
 
 def run_loop(original: Original, core: Any) -> None:
-    global _cache, _overlap, _parking
+    global _cache, _choices, _overlap, _parking
     from vllm.v1.engine import EngineCoreRequestType
 
-    me = keeper_link.connect()
-    with me.guard():
+    link = keeper_link.connect()
+    with link.guard():
         _cache, _overlap = BlockCache(core), Overlap(core)
+        _choices = Choices(link)
+        if link.kv == "shared" and core.scheduler.kv_cache_config.kv_cache_groups:
+            link.before_parking(_check_journal_hooks)
         wakeup = (EngineCoreRequestType.WAKEUP, None)
         on_gpu = core.vllm_config.device_config.device_type == "cuda"
-        _parking = Parking(me, _cache, lambda: core.input_queue.put_nowait(wakeup), on_gpu)
+        _parking = Parking(link, _cache, lambda: core.input_queue.put_nowait(wakeup), on_gpu)
         original(core)
+
+
+def _check_journal_hooks() -> None:
+    """By now the keeper's requests have taken blocks, and the cache has been reset."""
+    assert _cache is not None
+    require = plugin.hooks().require_fired
+    require(get_new_blocks)
+    if _cache.is_caching:
+        require(reset)
+    if _cache.had_hashes:
+        require(insert_hash)
+
+
+def choose_grammar_backend(original: Original, manager: Any, request: Any) -> None:
+    """Backends differ in what they allow, so a successor must choose as the first engine did."""
+    if request.use_structured_output and versions.is_choosing_grammar_backend(manager):
+        wanted = request.sampling_params.structured_outputs
+        if wanted._backend_was_auto:
+            wanted._backend = _choices.first("grammar backend", wanted._backend)
+    original(manager, request)
 
 
 def handle_request(original: Original, core: Any, kind: Any, request: Any) -> None:

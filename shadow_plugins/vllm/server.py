@@ -3,10 +3,11 @@
 import argparse
 from typing import Any
 
-from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine import hub, identity, keeper_link, metrics, snapshot
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import frontend
 from shadow_core.in_engine.streams.frontend import Change
+from shadow_plugins.vllm import versions
 
 _REFUSED = """
     /sleep /wake_up /pause /resume /collective_rpc /scale_elastic_ep /release_kv_cache_memory
@@ -25,13 +26,27 @@ ROUTES = frontend.Routes(
 )
 
 
+def prepare(args: argparse.Namespace) -> None:
+    """Turn the user's options into those of one engine of the worker."""
+    link = keeper_link.connect()
+    with link.guard():
+        snapshot.restore(args)
+        versions.give_up_kv_mapping(args)
+        folders = [args.model_tag or args.model, args.tokenizer, args.hf_config_path]
+        folders += [args.generation_config, *(lora.path for lora in args.lora_modules or ())]
+        options = {"served_model_name": args.served_model_name}
+        identity.check(link, identity.describe(options, snapshot.named_files(args), folders))
+        metrics.keep_apart()
+        link.before_parking(metrics.forget_checks)
+
+
 async def run_server(original: Original, args: argparse.Namespace, **options: Any) -> None:
-    me = keeper_link.connect()
+    link = keeper_link.connect()
     # The public address and its TLS are the gateway's.
-    args.uds = me.folder.http_socket(me.engine)
+    args.uds = link.folder.http_socket(link.engine)
     args.ssl_keyfile = args.ssl_certfile = args.ssl_ca_certs = None
     args.enable_ssl_refresh = False
-    with me.explain("vLLM"):
+    with link.explain("vLLM"), hub.downloads():
         await original(args, **options)
 
 

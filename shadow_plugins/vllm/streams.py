@@ -112,6 +112,13 @@ def generate(original: Original, llm: Any, *args: Any, **kwargs: Any) -> Any:
     return (output async for output, _ in call.outputs(source))
 
 
+def check_admission(original: Original, llm: Any, *args: Any, **kwargs: Any) -> None:
+    """A continued request was admitted before, and all of them come back at once."""
+    record = transcript.current.get()
+    if not (record is not None and versions.limits_queue(llm) and record.past(0, merge=True)):
+        original(llm, *args, **kwargs)
+
+
 async def submit(original: Original, client: Any, request: Any) -> None:
     if (call := _calling.get()) is not None and call.unsent is not None:
         call.unsent.append(request)
@@ -130,7 +137,7 @@ async def add_request(original: Original, llm: Any, *args: Any, **kwargs: Any) -
     by_index = {states[request.request_id].request_index: request for request in requests}
     try:
         generated = _replay(call, llm.output_processor, queue, by_index)
-    except CannotContinue:
+    except Exception:
         await llm.abort(queue.request_id, internal=True)
         raise
     for index, request in by_index.items():

@@ -1,5 +1,7 @@
 """All that differs between the versions of vLLM."""
 
+import argparse
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +25,30 @@ def has_first_runner() -> bool:
 
     source = Source.of("vllm")
     return source is not None and source.file("vllm.v1.worker.gpu_input_batch") is not None
+
+
+def logging_of(args: argparse.Namespace) -> tuple[str | None, str | None]:
+    """The file that configures the log, and the formatter that is used without one."""
+    config = getattr(args, "logging_config", None)  # 0.26 has none
+    file = getattr(args, "log_config_file", None) or getattr(config, "pylogging_config_file", None)
+    return file or os.environ.get("VLLM_LOGGING_CONFIG_PATH"), getattr(config, "formatter", None)
+
+
+def give_up_kv_mapping(args: argparse.Namespace) -> None:
+    """0.35 maps KV pages itself, unless it is told not to."""
+    if hasattr(args, "enable_extensible_kv_cache"):
+        args.enable_extensible_kv_cache = False
+
+
+def is_choosing_grammar_backend(manager: Any) -> bool:
+    """Before 0.35 the first request with a grammar chooses the backend for all that follow."""
+    return getattr(manager, "backend", True) is None
+
+
+def limits_queue(llm: Any) -> bool:
+    """Only versions that have `check_admission` can."""
+    config = llm.scheduler_config
+    return (config.max_num_queued_reqs, config.max_num_queued_tokens) != (None, None)
 
 
 def tokenized(renderer: Any, prompt: Any) -> Any:

@@ -4,7 +4,7 @@ import copy
 from typing import TYPE_CHECKING, Any
 
 from shadow_core.base.errors import ShadowError
-from shadow_core.in_engine import keeper_link, plugin
+from shadow_core.in_engine import hub, keeper_link, kv_layout, plugin
 from shadow_core.in_engine.hooks import Original
 from shadow_plugins.vllm import versions
 
@@ -48,8 +48,8 @@ def init_device(original: Original, wrapper: Any) -> None:
     from shadow_core.in_engine.memory.rank import Rank
     from shadow_core.in_engine.memory.tensors import device_name
 
-    worker, me = wrapper.worker, keeper_link.connect()
-    with me.guard():
+    worker, link = wrapper.worker, keeper_link.connect()
+    with link.guard():
         device = torch.device(current_platform.device_type)
         if device.type == "cuda":
             if ids := worker.parallel_config.assigned_physical_gpu_ids:
@@ -58,7 +58,7 @@ def init_device(original: Original, wrapper: Any) -> None:
                 set_assigned_physical_gpu_ids(ids)
             index = current_platform.logical_device_id_to_visible_device_id(worker.local_rank)
             device = torch.device("cuda", index)
-        _rank = Rank(me, device_name(device), worker.rank, _fingerprint(worker.vllm_config))
+        _rank = Rank(link, device_name(device), worker.rank, _fingerprint(worker.vllm_config))
         original(wrapper)
         if device_name(worker.device) != _rank.device:
             raise ShadowError(f"vLLM chose {worker.device}, but our pages are on {device}")
@@ -76,7 +76,7 @@ def request_memory(original: Original, snapshot: Any, *args: Any, **kwargs: Any)
 
 
 def load_model(original: Original, *args: Any, **kwargs: Any) -> Any:
-    with keeper_link.connect().guard():
+    with keeper_link.connect().guard(), hub.downloads():
         return _rank.load(lambda: original(*args, **kwargs))
 
 
@@ -112,6 +112,21 @@ def allocate_kv(original: Original, worker: Any, kv_cache_config: Any) -> None:
     sizes = {tensor.size for tensor in kv_cache_config.kv_cache_tensors}
     if not sizes:  # an encoder
         return original(worker, kv_cache_config)  # type: ignore[no-any-return]
-    with keeper_link.connect().guard(), _rank.kv_allocation(sizes.__contains__):
-        _rank.defer_kv(_unkeepable(kv_cache_config))
-        original(worker, kv_cache_config)
+    link, reason = keeper_link.connect(), _unkeepable(kv_cache_config)
+    with link.guard():
+        _rank.defer_kv(reason)
+        with _rank.kv_allocation(sizes.__contains__):
+            original(worker, kv_cache_config)
+        if link.kv == "shared":
+            _rank.agree("KV layout", reason or _layout(worker, kv_cache_config))
+
+
+def _layout(worker: Any, kv_cache_config: Any) -> list[str]:
+    """Each engine chooses its own kernels, and variables can change how they arrange a block."""
+    layers = worker.vllm_config.compilation_config.static_forward_context
+    return kv_layout.describe(
+        (layers[name].get_attn_backend().get_name(), getattr(layers[name], "kv_cache", None))
+        for group in kv_cache_config.kv_cache_groups
+        for name in group.layer_names
+        if name in layers
+    )

@@ -11,7 +11,7 @@ from shadow_core.in_engine import plugin
 hooks = plugin.checked(f"shadow_plugins.{sys.argv[1]}")
 hooks.check()
 for hook in hooks.table:
-    if hook.one_object:  # these are looked for in the source, like attributes
+    if hook.one_object or hook.optional:  # the former are looked for in the source
         continue
     with ExitStack() as removed:
         for module, path in hook.places():

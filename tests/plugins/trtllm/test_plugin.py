@@ -37,14 +37,14 @@ def standin_env(package=STANDIN):
 class Served(View):
     patience = 900
 
-    def __init__(self, spawn, home, config, real=False, package=STANDIN):
+    def __init__(self, spawn, home, config, real=False, package=STANDIN, flags=()):
         super().__init__(home / "worker", free_port())
         (home / "c.yaml").write_bytes(config.format(dir=self.folder).encode())
         command = (
             [shutil.which("trtllm-serve")] if real else [with_torch(), package / "trtllm-serve"]
         )
         command += [MODEL, "--config", home / "c.yaml", "--host", "127.0.0.1", "--port", self.port]
-        self.server = spawn(*command, env={} if real else standin_env(package))
+        self.server = spawn(*command, *flags, env={} if real else standin_env(package))
 
     def check_alive(self):
         assert self.server.process.poll() is None, self.server.log[-6000:]
@@ -59,6 +59,7 @@ def test_a_takeover(spawn, tmp_path, engine):
     worker = Served(spawn, tmp_path, config, real=engine == "real")
     worker.armed()
     assert "experimental, and has never run against TensorRT-LLM itself" in worker.server.log
+    (tmp_path / "c.yaml").write_text("misspelt: 1")  # later shadows start all the same
     greedy = {"model": MODEL, "temperature": 0}
     before = worker.complete("The capital of France is", **greedy)["choices"][0]["text"]
     for count, victim in enumerate(("device_pids", "pids"), 1):
@@ -101,6 +102,12 @@ def test_without_the_key_nothing_changes(spawn, tmp_path, config):
 def test_what_cannot_work_is_refused(spawn, tmp_path, config, said):
     worker = Served(spawn, tmp_path, "shadow_engine:\n  dir: {dir}\n" + config)
     assert worker.server.process.wait(120) == 2 and said in worker.server.log
+
+
+@pytest.mark.slow
+def test_grpc_is_refused_by_name(spawn, tmp_path):
+    worker = Served(spawn, tmp_path, "shadow_engine: true", flags=["--grpc"])
+    assert worker.server.process.wait(120) == 2 and "--grpc cannot be used" in worker.server.log
 
 
 @pytest.mark.slow

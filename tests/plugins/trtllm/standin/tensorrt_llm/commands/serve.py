@@ -65,12 +65,18 @@ def launch_server(host, port, llm_args, tool_parser=None, server_role=None):
         asyncio.run(uvicorn.Server(config).serve(sockets=[sock]))
 
 
+def launch_grpc_server(host, port, llm_args):
+    LLM(**llm_args)
+
+
 def main():
     parser = argparse.ArgumentParser()
     for name in ("model", "--config", "--host"):
         parser.add_argument(name)
     parser.add_argument("--port", type=int)
+    parser.add_argument("--grpc", action="store_true")
     args = parser.parse_args()
     with open(args.config) as file:
         extra = yaml.safe_load(file) or {}
-    launch_server(args.host, args.port, {"model": args.model, "backend": "pytorch"} | extra)
+    launch = launch_grpc_server if args.grpc else launch_server
+    launch(args.host, args.port, {"model": args.model, "backend": "pytorch"} | extra)

@@ -1,0 +1,18 @@
+"""What an engine chooses at some request and then keeps to, passed on to its successors."""
+
+from shadow_core.in_engine.keeper_link import KeeperLink
+from shadow_core.protocol.engine import Chose, Inherit
+
+
+class Choices:
+    def __init__(self, link: KeeperLink) -> None:
+        self._link = link
+        self._made: dict[str, str] = {}
+        link.offer(Inherit, lambda order: self._made.update(order.choices))
+
+    def first(self, name: str, choice: str) -> str:
+        """What an earlier engine chose, or else this choice."""
+        if name not in self._made:
+            self._made[name] = choice
+            self._link.tell(Chose(name, choice))
+        return self._made[name]
