@@ -1,20 +1,46 @@
 PYTHON ?= python3
+MODEL ?= distilbert/distilgpt2
 BIN := .venvs/dev/bin
 DEV := .venvs/dev/.installed
-ENGINES := $(patsubst %,.venvs/%/.installed,vllm sglang routers)
 DEMO_ENGINE := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo vllm-gpu || echo vllm)
 unexport PYTHONDONTWRITEBYTECODE # engines start twice as slowly without bytecode
+installed = $(patsubst %,.venvs/%/.installed,$1)
 
-.PHONY: demo test extended quick lint
+# The tests run in parts side by side, each as soon as what it needs is installed.
+SIDE_BY_SIDE = $(MAKE) --no-print-directory --keep-going --output-sync=target
+TEST := test-vllm test-sglang test-standin
+OTHER_VERSIONS := vllm-newest sglang-newest vllm-oldest
+EXTENDED := extended-vllm $(OTHER_VERSIONS:%=extended-%) extended-sglang
 
-demo: .venvs/$(DEMO_ENGINE)/.installed
-	.venvs/$(DEMO_ENGINE)/bin/python examples/demo.py
+.PHONY: demo test extended quick lint $(TEST) $(EXTENDED)
+.PRECIOUS: .venvs/%/.installed
 
-test: $(ENGINES)
-	$(BIN)/pytest -m 'not extended'
+demo: $(call installed,$(DEMO_ENGINE))
+	.venvs/$(DEMO_ENGINE)/bin/python examples/demo.py '$(MODEL)'
 
-extended: $(ENGINES)
-	$(BIN)/pytest -m extended
+test:
+	$(SIDE_BY_SIDE) --jobs=3 $(TEST)
+
+test-standin: $(call installed,vllm routers)
+	$(BIN)/pytest -m 'not engine and not extended'
+
+test-vllm: $(call installed,vllm)
+	$(BIN)/pytest -m 'engine and not extended' -k 'not sglang'
+
+test-sglang: $(call installed,sglang)
+	$(BIN)/pytest -m 'engine and not extended' -k sglang
+
+extended:
+	$(SIDE_BY_SIDE) --jobs=2 $(EXTENDED)
+
+extended-vllm: $(call installed,vllm routers)
+	$(BIN)/pytest -m extended -k 'not (sglang or vllm-oldest or vllm-newest)'
+
+extended-sglang: $(call installed,sglang routers)
+	$(BIN)/pytest -m extended -k 'sglang and not sglang-newest'
+
+$(OTHER_VERSIONS:%=extended-%): extended-%: .venvs/%/.installed
+	$(BIN)/pytest -m extended -k $*
 
 quick: $(DEV)
 	$(BIN)/pytest -m 'not slow and not engine'
@@ -23,6 +49,7 @@ lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 $(DEV): pyproject.toml
 	$(PYTHON) -m venv .venvs/dev

@@ -1,7 +1,7 @@
 """Two CPU vLLM workers behind sglang-router under steady load. One engine is killed.
 
     make .venvs/vllm/.installed .venvs/routers/.installed
-    .venvs/dev/bin/python -m benchmarks.fleet
+    .venvs/dev/bin/python -m benchmarks.fleet [--model MODEL]
 
 Each worker is pinned to a core, which stands for its GPU. Without a shadow the worker is started
 again at once, as an orchestrator would. OUT/fleet.png shows what the clients saw.
@@ -22,6 +22,7 @@ import aiohttp
 
 from benchmarks.plot import behind_a_router
 from benchmarks.results import write_json
+from scripts.download_model import DownloadFailed, download
 from shadow_core.cli.load import Stream
 from tests.harness import Process, Worker, answers, free_port, wait_for
 from tests.plugins import setups
@@ -31,7 +32,7 @@ USERS, TOKENS = 8, 24
 BEFORE, AFTER = 40, 200  # seconds around the kill
 
 
-async def load(url: str, kill: Callable[[], object]) -> list[dict[str, float | None]]:
+async def load(url: str, model: str, kill: Callable[[], object]) -> list[dict[str, float | None]]:
     streams: list[Stream] = []
     killed = time.monotonic() + BEFORE
 
@@ -40,9 +41,7 @@ async def load(url: str, kill: Callable[[], object]) -> list[dict[str, float | N
         while time.monotonic() < killed + AFTER:
             streams.append(stream := Stream())
             prompt = f"{len(streams)}. " + "Tell me about the lighthouse. " * 4
-            await stream.run(
-                session, url, model=setups.CHAT_MODEL, prompt=prompt, max_tokens=TOKENS
-            )
+            await stream.run(session, url, model=model, prompt=prompt, max_tokens=TOKENS)
 
     async with aiohttp.ClientSession() as session:
         users = asyncio.gather(*(user(session, number) for number in range(USERS)))
@@ -58,7 +57,7 @@ async def load(url: str, kill: Callable[[], object]) -> list[dict[str, float | N
     ]
 
 
-def run(shadow: bool, home: Path, cleanup: ExitStack) -> list[dict[str, float | None]]:
+def run(model: str, shadow: bool, home: Path, cleanup: ExitStack) -> list[dict[str, float | None]]:
     def spawn(*command: object) -> Process:
         process = Process(command, home / "log", setups.ENV)
         cleanup.callback(process.stop, signal.SIGTERM)
@@ -66,7 +65,7 @@ def run(shadow: bool, home: Path, cleanup: ExitStack) -> list[dict[str, float | 
 
     router = Router(spawn, "sglang")
     cores = sorted(os.sched_getaffinity(0))[:2]
-    commands = [["taskset", "-c", core, *setups.vllm()] for core in cores]
+    commands = [["taskset", "-c", core, *setups.vllm(model)] for core in cores]
     ports = [free_port(), free_port()]
     urls = [f"http://127.0.0.1:{port}" for port in ports]
     if shadow:
@@ -91,18 +90,23 @@ def run(shadow: bool, home: Path, cleanup: ExitStack) -> list[dict[str, float | 
             spawn(*commands[0], "--port", ports[0])
 
     router.lists(*urls)
-    return asyncio.run(load(router.url, kill))
+    return asyncio.run(load(router.url, model, kill))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results"))
-    out = parser.parse_args().out
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    args = parser.parse_args()
+    try:
+        out, model = args.out, download(args.model)
+    except DownloadFailed as error:
+        raise SystemExit(error) from None
     out.mkdir(parents=True, exist_ok=True)
     results = {}
     for name in ("stock", "shadow"):
         with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
-            results[name] = requests = run(name == "shadow", Path(scratch), cleanup)
+            results[name] = requests = run(model, name == "shadow", Path(scratch), cleanup)
         write_json(out / "fleet.json", results)
         rates = [request["rate"] for request in requests if request["rate"]]
         failed = len(requests) - len(rates)

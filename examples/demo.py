@@ -1,5 +1,6 @@
 """Start real vLLM with a shadow, run the drill, and stop. `make demo` runs this."""
 
+import argparse
 import importlib.metadata
 import json
 import os
@@ -9,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOWNLOAD = Path(__file__).resolve().parent.parent / "scripts" / "download_model.py"
 BIN = Path(sys.executable).parent
 ON_CPU = importlib.metadata.version("vllm").endswith("+cpu")
 CPU_FLAGS = ["--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", str(256 << 20)]
@@ -27,9 +28,11 @@ def is_armed(folder: Path) -> bool:
     return status.returncode == 0 and json.loads(status.stdout)["armed"]
 
 
-def main(scratch: Path) -> int:
+def main(model: str, scratch: Path) -> int:
+    if failed := subprocess.call([sys.executable, DOWNLOAD, model]):
+        return failed
     folder, log = scratch / "worker", scratch / "log"
-    command = ["serve", MODEL, "--host", "127.0.0.1", "--port", "0", "--max-model-len", "2048"]
+    command = ["serve", model, "--host", "127.0.0.1", "--port", "0", "--max-model-len", "1024"]
     command += CPU_FLAGS if ON_CPU else ["--gpu-memory-utilization", "0.7"]
     command += ["--shadow-engine", "--shadow-dir", str(folder)]
     env = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
@@ -56,5 +59,7 @@ def main(scratch: Path) -> int:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
     with tempfile.TemporaryDirectory() as name:
-        sys.exit(main(Path(name)))
+        sys.exit(main(parser.parse_args().model, Path(name)))

@@ -19,9 +19,9 @@ class EngineSettings(Record):
 class KeptFiles(Record):
     """Likewise: how the user's command stood at the worker's start."""
 
-    files: dict[str, str] = {}  # where each file that it names can be read as it was then
-    options: list[str] = []  # those that name one of these files
-    pinned: dict[str, str] = {}  # options that every engine is given
+    files: dict[str, str]  # where each file that it names can be read as it was then
+    options: list[str]  # those that name one of these files
+    pinned: dict[str, str]  # options that every engine is given
 
 
 class Identity(Record):

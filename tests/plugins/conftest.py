@@ -1,8 +1,9 @@
 """Real engines are slow to start, so each has one stock server and one worker for a whole run.
 
-A test that takes `engine`, `stock` or `shared` runs once for each engine, unless it is marked
-`vllm` or `sglang`. Every takeover costs another start, so a case should join one that exists. A
-test that does cause one on the shared worker is marked `kills`, and runs after those that do not.
+A test that takes `engine`, `stock` or `shared` runs once for each engine and version, or for those
+of one engine if it is marked `vllm` or `sglang`. Every takeover costs another start, so a case
+should join the one in test_takeover.py. A test that causes or needs one on the shared worker is
+marked `kills`, and runs after those that do not.
 """
 
 import re
@@ -12,7 +13,7 @@ import pytest
 
 from tests.plugins.setups import ENGINES, RealWorker, Stock
 
-NAMES = [engine.name for engine in ENGINES]
+pytest.register_assert_rewrite("tests.plugins.clients", "tests.plugins.kinds")
 
 
 def runs_for_each_engine(test):
@@ -21,11 +22,15 @@ def runs_for_each_engine(test):
     return "engine" in test.fixturenames and not any("engine" in names for names in own)
 
 
+def case(engine):
+    marks = [getattr(pytest.mark, engine.name), *[pytest.mark.extended] * bool(engine.version)]
+    return pytest.param(engine, id=engine.venv, marks=marks)
+
+
 def pytest_generate_tests(metafunc):
     if runs_for_each_engine(metafunc.definition):
         named = [e for e in ENGINES if metafunc.definition.get_closest_marker(e.name)]
-        cases = [pytest.param(e, id=e.name, marks=getattr(pytest.mark, e.name)) for e in ENGINES]
-        cases = [case for case in cases if not named or case.values[0] in named]
+        cases = [case(engine) for engine in named or ENGINES]
         metafunc.parametrize("engine", cases, indirect=True, scope="session")
 
 
@@ -35,7 +40,7 @@ def pytest_collection_modifyitems(items):
         if not runs_for_each_engine(item):
             return -1, False
         kills = item.get_closest_marker("kills") is not None
-        return NAMES.index(item.callspec.params["engine"].name), kills
+        return ENGINES.index(item.callspec.params["engine"]), kills
 
     items.sort(key=turn)
 

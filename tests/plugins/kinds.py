@@ -64,6 +64,12 @@ def kinds(engine):
     return {name: COMMON | body for name, body in bodies.items()}
 
 
+def both_ways(engine, **fields):
+    """Every kind's body, by its name and whether it is streamed."""
+    whole = {(name, False): body | fields for name, body in kinds(engine).items()}
+    return whole | {(name, True): streamed(body) for (name, _), body in whole.items()}
+
+
 def route(body):
     return "/v1/chat/completions" if "messages" in body else "/v1/completions"
 

@@ -7,11 +7,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import MappingProxyType
 
+import pytest
+
 from tests.harness import ROOT, Process, Worker, answers, program, wait_for
 from tests.plugins import tiny_model
 
 CHAT_MODEL = str(tiny_model.PATH)
 KV_TOKENS = 8192
+ROOT_PATH = "/llm"
 PATIENCE = 600
 KEY = "a key"
 AUTH = {"Authorization": f"Bearer {KEY}"}
@@ -25,7 +28,21 @@ ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
+QUICK_START = {
+    "TORCH_COMPILE_DISABLE": "1",  # vLLM's sampler would build C++ even with --enforce-eager
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single rank shares the core's process, as on a GPU
+}
 _claims = []
+
+
+def downloaded(model):
+    """The folder of a model from the hub. Without it the test is skipped."""
+    from scripts.download_model import DownloadFailed, download
+
+    try:
+        return download(model)
+    except DownloadFailed as error:
+        pytest.skip(str(error))
 
 
 def _ready(model):
@@ -34,18 +51,18 @@ def _ready(model):
     return model
 
 
-def vllm(model=CHAT_MODEL):
+def vllm(model=CHAT_MODEL, venv="vllm"):
     kv_bytes = KV_TOKENS * tiny_model.KV_BYTES_PER_TOKEN if model == CHAT_MODEL else 256 << 20
     flags = "--host 127.0.0.1 --enforce-eager --dtype float32 --max-model-len 1024 --block-size 32"
     flags += f" --kv-cache-memory-bytes {kv_bytes} --enable-prompt-tokens-details"
-    return [program("vllm", "vllm"), "serve", _ready(model), *flags.split()]
+    return [program(venv, "vllm"), "serve", _ready(model), *flags.split()]
 
 
-def sglang(model=CHAT_MODEL):
+def sglang(model=CHAT_MODEL, venv="sglang"):
     flags = "--host 127.0.0.1 --device cpu --dtype float32 --context-length 1024 --sleep-on-idle"
     flags += f" --max-total-tokens {KV_TOKENS} --cuda-graph-backend-prefill disabled"
     flags += " --enable-cache-report"
-    launcher = [program("sglang", "python"), "-m", "sglang.launch_server"]
+    launcher = [program(venv, "python"), "-m", "sglang.launch_server"]
     return [*launcher, "--model-path", _ready(model), *flags.split()]
 
 
@@ -66,7 +83,8 @@ class Stock(Process):
     def __init__(self, command, home, env=None):
         self.port = claim_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        super().__init__([*command, "--port", self.port], home / "stock.log", ENV | (env or {}))
+        env = ENV | QUICK_START | (env or {})
+        super().__init__([*command, "--port", self.port], home / "stock.log", env)
 
     def up(self):
         def has_settled():
@@ -91,7 +109,9 @@ class RealWorker(Worker):
         self.brakes.mkdir(parents=True)
         path = [ROOT, *(Path(__file__).with_name(name) for name in ("brake", *plugins))]
         ours = {"BRAKES": str(self.brakes), "PYTHONPATH": ":".join(map(str, path))}
-        super().__init__(command, home, ENV | ours | (env or {}), claim_port(), PATIENCE)
+        super().__init__(
+            command, home, ENV | QUICK_START | ours | (env or {}), claim_port(), PATIENCE
+        )
 
     @contextmanager
     def slowed(self):
@@ -103,10 +123,18 @@ class RealWorker(Worker):
             yield
         finally:
             for brake in brakes:
-                brake.unlink()
+                brake.unlink(missing_ok=True)
 
 
-class Vllm:
+class Engine:
+    """`version` is "oldest" or "newest" for one that only `make extended` installs and runs."""
+
+    def __init__(self, version=None, kill_the_api_server=False):
+        self.version, self.kill_the_api_server = version, kill_the_api_server
+        self.venv = f"{self.name}-{version}" if version else self.name
+
+
+class Vllm(Engine):
     name = "vllm"
     flush = "/reset_prefix_cache"
     penalties_ignore_batching = True
@@ -117,13 +145,14 @@ class Vllm:
         # The grammar applies inside reasoning too, so that a test can dictate a whole answer.
         structured = '{"reasoning_parser": "olmo3", "enable_in_reasoning": true}'
         parsers = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-        return [*vllm(model), *parsers, "--structured-outputs-config", structured, "--api-key", KEY]
+        parsers += ["--structured-outputs-config", structured]
+        return [*vllm(model, self.venv), *parsers, "--api-key", KEY, "--root-path", ROOT_PATH]
 
     def regex(self, pattern):
         return {"structured_outputs": {"regex": pattern}}
 
 
-class Sglang:
+class Sglang(Engine):
     name = "sglang"
     flush = "/flush_cache"
     penalties_ignore_batching = False  # stock 0.5 counts a token a step late, or not, by its batch
@@ -133,10 +162,16 @@ class Sglang:
 
     def command(self, model=CHAT_MODEL):
         parsers = "--tool-call-parser qwen --reasoning-parser qwen3"
-        return [*sglang(model), *parsers.split(), "--api-key", KEY]
+        server = ["--api-key", KEY, "--fastapi-root-path", ROOT_PATH]
+        return [*sglang(model, self.venv), *parsers.split(), *server]
 
     def regex(self, pattern):
         return {"regex": pattern}
 
 
-ENGINES = [Vllm(), Sglang()]
+ENGINES = [
+    Vllm(),
+    Sglang(),
+    Vllm("oldest", kill_the_api_server=True),
+    Sglang("newest", kill_the_api_server=True),
+]

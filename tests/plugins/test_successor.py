@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from shadow_core.base.folder import Folder
-from shadow_core.protocol import engine_http, stream_notes
+from shadow_core.protocol.engine_client import EngineClient, json_request
 from tests.harness import Stream, request, wait_for
 from tests.plugins import setups, tiny_model
 from tests.plugins.kinds import COMMON, STORY
@@ -26,15 +26,12 @@ def directly(worker, engine, route, body=None, notes=b""):
     """One engine's reply, with no gateway between."""
 
     async def ask():
-        async with engine_http.session(Folder(worker.folder), engine["id"], KEY) as session:
-            data = body and notes + json.dumps(body).encode()
-            headers = {"Content-Type": "application/json"}
-            headers |= stream_notes.request_headers(len(notes))
-            url = engine_http.BASE + route
-            async with session.request(
-                "POST" if body else "GET", url, data=data, headers=headers
-            ) as reply:
-                return await reply.read()
+        client = await EngineClient().connect(Folder(worker.folder), engine["id"])
+        data = body and json.dumps(body).encode()
+        try:
+            return await client.fetch(json_request(route, data, KEY), data or b"", notes)
+        finally:
+            client.tunnel.close()
 
     return asyncio.run(ask())
 
@@ -52,16 +49,16 @@ def counted(metrics):
 @pytest.mark.vllm
 def test_the_checks_before_parking_are_in_no_metric(shared):
     shared.armed()
-    assert counted(directly(shared, shared.engine("shadow"), "/metrics").decode()) == {}
+    assert counted(directly(shared, shared.engine("shadow"), "/metrics").body.decode()) == {}
 
 
 def test_a_request_that_cannot_be_continued_fails_alone(shared, engine):
     active, body = shared.armed(), COMMON | {"prompt": STORY, "stream": True}
     whole = directly(shared, active, "/v1/completions", body)
-    notes = stream_notes.split(whole[: len(whole) // 2].rpartition(b"\n\n")[0] + b"\n\n")[1]
+    notes = [part.notes for part in whole.parts[: len(whole.parts) // 2] if part.notes]
 
     def continued(**fields):
-        return directly(shared, active, "/v1/completions", body | fields, b",".join(notes))
+        return directly(shared, active, "/v1/completions", body | fields, b",".join(notes)).body
 
     rest = continued(**engine.regex("🦊+"), frequency_penalty=1)
     events = [json.loads(line[6:]) for line in rest.splitlines() if line.startswith(b"data: {")]

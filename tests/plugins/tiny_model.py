@@ -11,8 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import save_file
 
 from tests.harness import ROOT
 
@@ -49,6 +47,8 @@ CONFIG = {
 
 def _tokenizer():
     """GPT-2's bytes and its earliest merges, with the end token last."""
+    from huggingface_hub import hf_hub_download
+
     tokenizer = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer.json")).read_bytes())
     model, last = tokenizer["model"], VOCABULARY - 1
     model["vocab"] = {token: n for token, n in model["vocab"].items() if n < last} | {END: last}
@@ -98,6 +98,8 @@ def write():
     """Make sure that PATH holds the model. Several processes may do so at once."""
     if PATH.exists():
         return
+    from safetensors.numpy import save_file
+
     tokenizer = _tokenizer()
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
     settings |= {"bos_token": END, "eos_token": END, "clean_up_tokenization_spaces": False}
