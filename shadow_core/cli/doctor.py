@@ -14,7 +14,8 @@ from collections.abc import Awaitable, Callable
 from shadow_core.base.allocator import check_allocator
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.processes import Child, module_command
-from shadow_core.pages.backend import HOST, PAGE, open_backend
+from shadow_core.pages.backend import HOST, PAGE
+from shadow_core.pages.devices import open_backend
 
 PLUGINS = "shadow_plugins"
 

@@ -17,7 +17,8 @@ from shadow_core.base import processes
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder, try_lock
 from shadow_core.base.logs import log
-from shadow_core.pages.backend import HOST, PAGE, open_backend
+from shadow_core.pages.backend import HOST, PAGE
+from shadow_core.pages.devices import open_backend
 from shadow_core.protocol import gms, transport
 from shadow_core.protocol.records import Refusal
 from shadow_core.protocol.transport import Channel, Listener

@@ -30,14 +30,3 @@ class Backend(Protocol):
 
     def memory(self) -> tuple[int, int]:
         """Bytes free, and bytes in all."""
-
-
-def open_backend(device: str) -> Backend:
-    """`device` is `host` or a GPU's UUID."""
-    if device == HOST:
-        from shadow_core.pages.host import HostBackend
-
-        return HostBackend()
-    from shadow_core.pages.cuda import CudaBackend
-
-    return CudaBackend(device)

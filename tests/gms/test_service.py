@@ -19,7 +19,8 @@ from shadow_core.base.errors import OutOfMemory
 from shadow_core.base.folder import Folder
 from shadow_core.in_engine.memory.kv import KvMemory
 from shadow_core.in_engine.memory.lease import Lease
-from shadow_core.pages.backend import PAGE, open_backend
+from shadow_core.pages.backend import PAGE
+from shadow_core.pages.devices import open_backend
 from shadow_core.pages.host import HostBackend
 from shadow_core.protocol import records
 from shadow_core.protocol.gms import Allocate, Commit, Fetch, GetGmsStatus, Open

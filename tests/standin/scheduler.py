@@ -20,7 +20,8 @@ from shadow_core.in_engine.memory.arena import Arena
 from shadow_core.in_engine.memory.lease import Lease
 from shadow_core.in_engine.memory.rank import Rank
 from shadow_core.in_engine.parking import Parking
-from shadow_core.pages.backend import HOST, PAGE, open_backend
+from shadow_core.pages.backend import HOST, PAGE
+from shadow_core.pages.devices import open_backend
 from tests.standin import model
 
 BLOCKS = 4096

@@ -15,7 +15,8 @@ from shadow_core.in_engine.keeper_link import KeeperLink, die_on_signals
 from shadow_core.in_engine.memory.arena import SCRATCH, too_little
 from shadow_core.in_engine.memory.kv import FREED_WITHIN, KvMemory
 from shadow_core.in_engine.memory.lease import Lease
-from shadow_core.pages.backend import HOST, open_backend
+from shadow_core.pages.backend import HOST
+from shadow_core.pages.devices import open_backend
 from shadow_core.protocol import engine as orders
 from shadow_core.protocol.gms import Facts
 
