@@ -84,8 +84,8 @@ def lines_of(response):
     yield rest
 
 
-def answers(url):
-    with suppress(OSError), request(url, timeout=5) as response:
+def answers(url, headers=None):
+    with suppress(OSError), request(url, headers=headers, timeout=5) as response:
         return response.status == 200
     return False
 

@@ -50,21 +50,36 @@ class Lifecycle:
         self._progress("checking its answers")
         async with asyncio.timeout(CHECK_DEADLINE):
             first, *_ = await self._describe()
+            if first.probe is None:
+                await self._probe.check(None)
+                await self._exercise(first)
+                await self._check_hooks()
+                await self._halt()
+                await self._order(orders.Seal())
+                await self._order(orders.Restart())
             answer = await self._probe.check(first.probe)
-            on_gpu = first.device != HOST
-            for length in (2000, 1100, 600) if on_gpu else ():
-                await self._probe.warm_up(length)
+            await self._exercise(first)
             await self._order(orders.Trim())
             # What these allocate stays cached, so a takeover's first steps need no new memory.
             # In those a continued request computes at most one block, of 16 tokens.
-            await self._probe.warm_up(*[16] * 16 if on_gpu else (8, 8))
+            await self._probe.warm_up(*(8, 8) if first.device == HOST else [16] * 16)
             await self._check_hooks()
-            while not all(await self._order(orders.Halt(self.lineage))):
-                await asyncio.sleep(0.01)
+            await self._halt()
             await self._order(orders.ChecksDone())
             await self._park_memory(answer)
             if self.kv == "shared":
                 await self._order(orders.OpenJournal(first.device, first.fingerprint))
+
+    async def _exercise(self, rank: orders.RankDescription) -> None:
+        """Run each path that the model has. Every stream of several tokens runs its drafter."""
+        for length in (300,) if rank.device == HOST else (9000, 2000, 1100, 600):
+            await self._probe.warm_up(length)
+        if rank.takes_images:
+            await self._probe.show_image()
+
+    async def _halt(self) -> None:
+        while not all(await self._order(orders.Halt(self.lineage))):
+            await asyncio.sleep(0.01)
 
     async def _reach_server(self) -> None:
         """The watchdog ends an engine that never gets this far."""

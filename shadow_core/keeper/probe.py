@@ -1,13 +1,16 @@
 """Requests that an engine answers before it parks: to check it, and to warm it up."""
 
 import asyncio
+import base64
 import json
 import math
 import secrets
+import struct
 from contextlib import suppress
 from typing import Any
 
 from shadow_core.base.errors import ShadowError
+from shadow_core.base.logs import log
 from shadow_core.protocol.engine import ProbeAnswer
 from shadow_core.protocol.engine_client import EngineClient, Response, json_request
 from shadow_core.protocol.notes import count_tokens
@@ -20,6 +23,7 @@ PROMPTS = (
 # Two sound engines differ by rounding, most with FP8 experts. Wrong weights differ by far more.
 LOGPROB_TOLERANCE = 0.3
 MIN_COSINE = 0.99
+IMAGE_SIDE = 448
 _ERROR_EVENT = b'data: {"error"'
 
 
@@ -50,18 +54,28 @@ def _length(parts: list[Body]) -> tuple[int, int]:
     return sum(count_tokens(part.notes or b"") for part in parts), len(texts)
 
 
+def _noise() -> bytes:
+    """A BMP file. It is new each time, since engines cache what they made of an image."""
+    pixels = secrets.token_bytes(3 * IMAGE_SIDE**2)
+    head = struct.pack("<2sI4xI", b"BM", 54 + len(pixels), 54)
+    return head + struct.pack("<IiiHH24x", 40, IMAGE_SIDE, IMAGE_SIDE, 1, 24) + pixels
+
+
 class Probe:
     def __init__(self, client: EngineClient, api_key: str | None, on_scratch: bool) -> None:
         self._client, self._api_key, self._on_scratch = client, api_key, on_scratch
         self._model: str | None = None
+        self._longest = math.inf
 
     async def wait_until_up(self) -> None:
-        while (await self._client.fetch(json_request("/health"))).status >= 400:
+        health = json_request("/health", api_key=self._api_key)  # under a root path it may need one
+        while (await self._client.fetch(health)).status >= 400:
             await asyncio.sleep(0.1)
         models = await self._client.fetch(json_request("/v1/models", api_key=self._api_key))
         if models.status >= 400:
             raise ShadowError(f"the engine answers /v1/models with {models.status}")
-        self._model = json.loads(models.body)["data"][0]["id"]
+        model = json.loads(models.body)["data"][0]
+        self._model, self._longest = model["id"], model.get("max_model_len") or math.inf
 
     async def check(self, first: ProbeAnswer | None) -> ProbeAnswer:
         """This engine's answer, which must be the first engine's, if there has been one."""
@@ -107,8 +121,17 @@ class Probe:
         """Run the paths that a takeover needs, so that none is compiled or imported during one."""
         await asyncio.gather(*(self._stream(length, n % 2) for n, length in enumerate(lengths)))
 
+    async def show_image(self) -> None:
+        """Its answer is not judged: the user's limits may allow no image, or no chat."""
+        picture = {"url": f"data:image/bmp;base64,{base64.b64encode(_noise()).decode()}"}
+        content = [{"type": "image_url", "image_url": picture}, {"type": "text", "text": "the"}]
+        fields = {"messages": [{"role": "user", "content": content}], "max_tokens": 2}
+        reply = await self._post("/v1/chat/completions", fields | self._salt())
+        if reply.status != 200:
+            log.info("no image was tried: %d %r", reply.status, reply.body[:300])
+
     async def _stream(self, length: int, temperature: int) -> None:
-        words = " ".join(["the"] * length)
+        words = " ".join(["the"] * int(min(length, 0.9 * self._longest)))
         fields: Any = {"max_tokens": 4, "temperature": temperature, "stream": True}
         fields["ignore_eos"] = True
         fields |= self._salt()

@@ -106,10 +106,15 @@ class RankDescription(Struct):
     generation: str
     shared: bool  # whether its KV cache can outlive it
     probe: ProbeAnswer | None  # the first engine's
+    takes_images: bool
 
 
 class Describe(Order[RankDescription]):
     pass
+
+
+class Seal(Order[None]):
+    """To the first engine, while it is halted: make read-only what running the model left alone."""
 
 
 class Trim(Order[None]):

@@ -39,6 +39,7 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
         fingerprint["checkpoint"] = str(checkpoint_stamp(model.model_path))
         device = "cpu" if kind == "cpu" else f"{kind}:{given['gpu_id']}"
         rank = Rank(keeper_link.connect(), device_name(device), 0, fingerprint)
+        rank.takes_images = bool(model.is_multimodal)
         _mem_fraction = given["mem_fraction_static"]
     original(*args, **kwargs)
 

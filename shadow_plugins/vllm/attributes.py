@@ -20,7 +20,7 @@ ATTRIBUTES = {
     "vllm.config:DeviceConfig": "device_type",
     "vllm.config:LoadConfig": "load_format",
     "vllm.config:ModelConfig": """
-        dtype hf_config hf_overrides model quantization revision runner_type""",
+        dtype hf_config hf_overrides is_multimodal_model model quantization revision runner_type""",
     "vllm.config:ParallelConfig": """
         assigned_physical_gpu_ids enable_expert_parallel tensor_parallel_size""",
     "vllm.config:LoggingConfig": "formatter>=0.35 pylogging_config_file>=0.32",

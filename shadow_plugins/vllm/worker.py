@@ -59,6 +59,7 @@ def init_device(original: Original, wrapper: Any) -> None:
             index = current_platform.logical_device_id_to_visible_device_id(worker.local_rank)
             device = torch.device("cuda", index)
         _rank = Rank(link, device_name(device), worker.rank, _fingerprint(worker.vllm_config))
+        _rank.takes_images = worker.vllm_config.model_config.is_multimodal_model
         original(wrapper)
         if device_name(worker.device) != _rank.device:
             raise ShadowError(f"vLLM chose {worker.device}, but our pages are on {device}")

@@ -26,7 +26,7 @@ def test_one_copy_survives_engines_and_gms(standin):
     worker = standin("--cuda", patience=120, env={"CUDA_VISIBLE_DEVICES": visible_gpus()[0]})
     worker.armed()
     print("two engines hold", (used() - before) / GIB, "GiB", worker.status())
-    assert used() - before < (2 + 4 + 2 * 0.9) * GIB  # weights, KV and two contexts
+    assert used() - before < (2.1 + 4 + 2 * 1.2) * GIB  # weights, KV, two engines' own
     assert "the checkpoint is not read" in worker.log
     assert worker.complete(PROMPT)["choices"][0]["text"] == expected(PROMPT, 8)
 
@@ -43,10 +43,21 @@ def test_one_copy_survives_engines_and_gms(standin):
     wait_for(lambda: used() - before < 0.1 * GIB, "the memory to come back")
 
 
-def test_the_weights_cannot_be_written(standin):
+def test_what_a_model_writes_is_each_engines_own(standin):
+    worker = standin("--cuda", "--pointers", patience=120)
+    worker.armed()
+    for failovers in (0, 1):
+        assert worker.complete("!rarely")["choices"][0]["text"] == expected("!rarely", 8)
+        assert worker.status()["failovers"] == failovers
+        if not failovers:
+            worker.kill()
+
+
+@pytest.mark.parametrize("weight", ["embed", "left", "packed"])
+def test_the_weights_cannot_be_written(standin, weight):
     worker = standin("--cuda", patience=120)
     worker.armed()
-    prompt = "!write-weights once"
+    prompt = f"!write-{weight} once"
     assert worker.complete(prompt)["choices"][0]["text"] == expected(prompt, 8)
     assert (worker.last_failover()["cause"], worker.last_failover()["cache"]) == ("error", "cold")
 
@@ -69,12 +80,14 @@ def test_no_write_of_a_dead_engine_reaches_a_block_in_use(standin, tmp_path, vic
     worker.armed()
     stream = Stream(worker.url, {"prompt": "!scribble", "max_tokens": 10**6}).after(20)
     (tmp_path / "quirk!scribble").touch()  # the next engine does not scribble
+    old = worker.engine("active")["id"]
     worker.kill(lambda engine: engine[victim][0])
     assert worker.last_failover()["cache"] == "kept"
-    wait_for(lambda: len(list((worker.folder / "engines").glob("*/term.json"))) == 1, "the fence")
+    wait_for(lambda: not (worker.folder / "engines" / old).exists(), "the fence")
     worker.complete("!canaries")
     report = json.loads((tmp_path / "canaries.json").read_text())
     print(worker.last_failover(), report)
     assert stream.error is None
     assert report["usable"] > 3000 and report["released"] >= 1024
     assert report["damaged"] == 0
+    assert report["control_hit"] == 1, "the dead engine had stopped writing, so nothing was shown"

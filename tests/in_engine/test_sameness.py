@@ -1,6 +1,5 @@
 """What keeps an engine's successor the same server."""
 
-import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -8,20 +7,11 @@ import pytest
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
 from shadow_core.in_engine import identity
-from shadow_core.in_engine.choices import Choices
 
 
 @pytest.fixture
 def folder(tmp_path):
     return Folder.create(tmp_path / "worker")
-
-
-def test_a_choice_passes_to_a_successor_even_if_the_folder_is_deleted(folder):
-    first, second = Choices(folder), Choices(folder)
-    shutil.rmtree(folder.path)
-    assert first.first("lineage", "backend", "one") == "one"
-    assert second.first("lineage", "backend", "two") == "one"
-    assert second.first("another lineage", "backend", "two") == "two"
 
 
 def test_an_engine_that_differs_from_a_living_one_is_refused_by_name(folder, tmp_path):

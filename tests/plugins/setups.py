@@ -88,7 +88,7 @@ class Stock(Process):
 
     def up(self):
         def has_settled():
-            return self.process.poll() is not None or answers(f"{self.url}/health")
+            return self.process.poll() is not None or answers(f"{self.url}/health", AUTH)
 
         wait_for(has_settled, "the stock engine", PATIENCE)
         assert "shadow-engine:" not in self.log and self.process.poll() is None, self.log
@@ -137,6 +137,7 @@ class Engine:
 class Vllm(Engine):
     name = "vllm"
     flush = "/reset_prefix_cache"
+    prefix = ROOT_PATH
     penalties_ignore_batching = True
     chat_fields = MappingProxyType({})
     env = MappingProxyType({"VLLM_SERVER_DEV_MODE": "1"})
@@ -155,6 +156,7 @@ class Vllm(Engine):
 class Sglang(Engine):
     name = "sglang"
     flush = "/flush_cache"
+    prefix = ""  # its root path is one that a proxy has taken off
     penalties_ignore_batching = False  # stock 0.5 counts a token a step late, or not, by its batch
     # A grammar waits for the end of any reasoning that the template is thought to have begun.
     chat_fields = MappingProxyType({"chat_template_kwargs": {"enable_thinking": False}})

@@ -128,7 +128,9 @@ def takeover(engine, running, stock):
     before = worker.metrics()[CONTINUED]
     pid = seen.old["pids"][1] if engine.kill_the_api_server else seen.old["device_pids"][0]
     with worker.slowed():
-        under_the_root = request(f"{worker.url}{ROOT_PATH}/v1/completions", streamed(LONG), AUTH)
+        under_the_root = request(
+            f"{worker.url}{engine.prefix}/v1/completions", streamed(LONG), AUTH
+        )
         begun = under_the_root.readline()
         seen.events = ask_all_through_a_kill(worker, both_ways(engine), pid)
     seen.under_the_root = begun + under_the_root.read()
@@ -178,7 +180,7 @@ def test_a_flushed_cache_stays_flushed_through_a_drill(shared, engine):
         return cached_tokens(complete(shared, "flushed " + STORY * 6))
 
     shared.armed()
-    assert answers(f"{shared.url}/health")
+    assert answers(f"{shared.url}/health", AUTH)
     assert request(f"{shared.url}/v1/models").status == 401
     assert [hits() > 0 for _ in range(2)] == [False, True]
     wait_for(lambda: request(shared.url + engine.flush, b"", AUTH).status == 200)

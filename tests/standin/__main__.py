@@ -14,6 +14,7 @@ parser.add_argument("--quirks", default="/nonexistent")
 parser.add_argument("--hook", action="append", default=[], help="one more function to hook")
 parser.add_argument("--resume-fails-with", choices=["status", "event"])
 parser.add_argument("--cuda", action="store_true")
+parser.add_argument("--pointers", action="store_true", help="the loader notes GPU addresses")
 for name in ("uds", "api-key", "ssl-certfile", "ssl-keyfile"):
     parser.add_argument(f"--{name}")
 settings.add_flags(parser)

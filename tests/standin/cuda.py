@@ -18,29 +18,56 @@ CANARY = 7
 
 
 class Model(torch.nn.Module):
-    """2 GiB of weights, with the traits that break sharing by name."""
+    """2 GiB of weights, with the traits that break sharing by name or by size."""
 
-    def __init__(self):
+    def __init__(self, pointers):
         super().__init__()
+
+        def parameter(tensor):
+            return torch.nn.Parameter(tensor, requires_grad=False)
+
         with torch.device("cuda"):
-            self.embed = torch.nn.Parameter(torch.empty(1 << 28), requires_grad=False)
-            self.other = torch.nn.Parameter(torch.empty(1 << 28), requires_grad=False)
+            self.embed = parameter(torch.empty(1 << 28))
+            self.other = parameter(torch.empty(1 << 28))
             self.workspace = torch.zeros(128)
             self.register_buffer("large_workspace", torch.zeros(8 << 20))
+            # These four share a segment.
+            self.left = parameter(torch.empty(1 << 20))
+            self.beside = torch.arange(1 << 20, dtype=torch.float32)
+            self.right = parameter(torch.empty(1 << 20))
+            self.counter = parameter(torch.ones(1 << 20))
+            self.huge = torch.zeros(40 << 20)
+            self.mixed = torch.tensor([12, self.embed.data_ptr()])
+            self.table = torch.zeros(1 << 18, dtype=torch.long) if pointers else None
         self.head = self.embed
         self.view = self.other[1000:2000]
 
     def load(self):
         self.embed.fill_(3)
-        self.other.fill_(5)
+        for weight in (self.other, self.left, self.right):
+            weight.fill_(5)
+        if self.table is not None:
+            self.table.fill_(self.other.data_ptr())
 
     def derive(self):
         self.scale = (self.embed * 2).max()  # junk in a shadow, and a temporary of 1 GiB
+        self.other[: 1 << 24].cumsum(0)
+        self.late = torch.empty(1 << 24, device="cuda")  # where that temporary was
+        self.packed = self.other[: 1 << 24].cumsum(0)
 
     def forward(self):
-        self.workspace.add_(1)
-        self.large_workspace.add_(1)
+        for written in (self.workspace, self.large_workspace, self.counter):
+            written.add_(1)
+        assert self.mixed.tolist() == [12, self.embed.data_ptr()]
+        assert self.table is None or self.table[-1] == self.other.data_ptr()
+        assert (self.left[-1], self.right[0], self.packed[1]) == (5, 5, 10)
         return (self.head[-1] + self.view[0] + self.scale).long() + (model.KEY - 14)
+
+    def rarely(self):
+        """No check runs this."""
+        assert (self.beside[7], self.huge[-1], self.late[-1]) == (7, 0, 0)
+        for written in (self.beside, self.huge, self.late):
+            written.add_(1)
 
 
 class Kv:
@@ -69,7 +96,7 @@ class CudaDevice:
         self.report = Path(args["quirks"]).with_name("canaries.json")
 
         def load():
-            loaded = Model()
+            loaded = Model(args["pointers"])
             self.rank.read_checkpoint(loaded.load, only_copies=True)
             loaded.derive()
             return loaded
@@ -109,8 +136,11 @@ class CudaDevice:
             counts = {"usable": len(self.usable), "released": len(self.released)}
             counts |= {"damaged": self.damaged(self.usable + self.released)}
             self.report.write_text(json.dumps(counts | {"control_hit": self.control_hit}))
-        elif text == "!write-weights":
-            self.model.embed.zero_()
+        elif text == "!rarely":
+            self.model.rarely()
+            torch.cuda.synchronize()
+        elif text.startswith("!write-"):
+            getattr(self.model, text.removeprefix("!write-")).zero_()
             torch.cuda.synchronize()
 
     def scribble(self, first):

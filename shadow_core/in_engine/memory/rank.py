@@ -52,6 +52,8 @@ class Rank:
         self.kv = KvMemory(self._backend, self._lease)
         self._shared = link.kv == "shared"
         link.offer(orders.Describe, self._describe)
+        self.takes_images = False
+        link.offer(orders.Seal, self._seal)
         link.offer(orders.Trim, self._trim)
         link.offer(orders.ParkMemory, self._park)
         link.offer(orders.Wipe, lambda _: self.kv.wipe())
@@ -66,11 +68,16 @@ class Rank:
 
     def load(self, loader: Callable[[], Any], model_of: Callable[[Any], Any] = lambda x: x) -> Any:
         """Run the engine's loader, and leave the model that it returns on shared pages."""
-        from shadow_core.in_engine.memory.weights import CudaWeights, HostWeights
+        from shadow_core.in_engine.memory.cuda_weights import CudaWeights
+        from shadow_core.in_engine.memory.host_weights import HostWeights
 
         self._link.progress("loading weights" if self.first else "mapping the shared weights")
         name = f"weights{len(self._weights)}"
-        weights = (CudaWeights if self.on_gpu else HostWeights)(self._backend, self._lease, name)
+        sealed = None if self.first else self._facts["sealed"].get(name)
+        if sealed is None and not self.first:
+            raise ShadowError("this engine loads more models than the first, so cannot share")
+        kind = CudaWeights if self.on_gpu else HostWeights
+        weights = kind(self._backend, self._lease, name, sealed)
         self._weights.append(weights)
         with weights.loading():
             result = loader()
@@ -79,6 +86,8 @@ class Rank:
         if self._decide(name, lambda: layout) != layout:
             raise ShadowError("this engine laid out its weights unlike the first, so cannot share")
         weights.share(model)
+        if weights.has_addresses():
+            self._facts.pop(f"fills{len(self._weights)}", None)
         self._link.progress("compiling and measuring")
         return result
 
@@ -88,6 +97,7 @@ class Rank:
         if not self.first and self._facts.get(fact) and not self._link.cautious:
             log.info("the weights are in GMS, so the checkpoint is not read")
             return
+        weights.reading()
         before = weights.allocations()
         read()
         if self.first:
@@ -114,6 +124,7 @@ class Rank:
             weights = sum(weights.size for weights in self._weights)
             stats = torch.cuda.memory_stats()
             peak = max(stats["allocated_bytes.all.peak"] - weights, activations)
+            peak += sum(weights.private for weights in self._weights)
             room = peak + trial + SCRATCH + UNCOUNTED
             torch.cuda.empty_cache()
             if not fixed and budget <= room:
@@ -176,7 +187,12 @@ class Rank:
             generation=self._lease.generation,
             shared=self._shared and self.kv.size > 0,
             probe=self._facts.get("probe"),
+            takes_images=self.takes_images,
         )
+
+    def _seal(self, _: orders.Order[Any]) -> None:
+        if "sealed" not in self._facts:
+            self._facts["sealed"] = {f"weights{n}": w.seal() for n, w in enumerate(self._weights)}
 
     def _trim(self, _: orders.Trim) -> None:
         if self.on_gpu:
@@ -186,6 +202,7 @@ class Rank:
             torch.cuda.empty_cache()
 
     def _park(self, order: orders.ParkMemory) -> dict[str, int]:
+        self._seal(order)
         self.kv.park(self._shared)
         if self._lease.facts is None:
             self._lease.commit(self._facts | {"probe": order.probe})
@@ -194,7 +211,7 @@ class Rank:
             import torch
 
             self._backend.synchronize()  # which also makes ours the device that torch reports on
-            pooled = sum(weights.pooled for weights in self._weights)
+            pooled = sum(weights.pooled - weights.private for weights in self._weights)
             memory["private"] = torch.cuda.memory_reserved() - pooled
         return memory
 
