@@ -3,9 +3,11 @@
     python -m benchmarks.make_model 8b DIR
 
 Its text means nothing, but its sizes and timings are real. Token N is the word `tN`.
+`vision` is a few layers of Qwen3-VL, for tests.
 """
 
 import argparse
+from typing import Any
 
 import torch
 import transformers
@@ -13,11 +15,13 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 
-SIZES = {
+SIZES: dict[str, dict[str, Any]] = {
     "0.6b": {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
     | {"num_attention_heads": 16, "tie_word_embeddings": True},
     "8b": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36},
     "moe": {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 4},
+    "vision": {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 4}
+    | {"num_attention_heads": 16, "initializer_range": 0.05},
 }
 COMMON = {"vocab_size": 151_936, "max_position_embeddings": 40_960, "head_dim": 128}
 COMMON |= {
@@ -26,23 +30,57 @@ COMMON |= {
     "bos_token_id": 0,
     "eos_token_id": 1,
 }
+# Qwen3-VL's own ids, which are its configuration's defaults.
+MEDIA_TOKENS = {
+    151_652: "<|vision_start|>",
+    151_653: "<|vision_end|>",
+    151_655: "<|image_pad|>",
+    151_656: "<|video_pad|>",
+}
+TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
+
+
+def network(size: str) -> Any:
+    text = COMMON | SIZES[size]
+    if size != "vision":
+        config = transformers.AutoConfig.for_model(
+            "qwen3_moe" if size == "moe" else "qwen3", **text
+        )
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 5e6}
+    text["rope_parameters"] |= {"mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    encoder = {"depth": 3, "deepstack_visual_indexes": [0, 1], "hidden_size": 1024}
+    encoder["out_hidden_size"] = text["hidden_size"]
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config=encoder)
+    return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+
+
+def save_tokenizer(size: str, folder: str) -> None:
+    named = MEDIA_TOKENS if size == "vision" else {}
+    vocabulary = {named.get(n, f"t{n}"): n for n in range(COMMON["vocab_size"])}
+    splitter = Tokenizer(WordLevel(vocabulary, "t0"))
+    splitter.pre_tokenizer = WhitespaceSplit()
+    splitter.add_special_tokens([*named.values()])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=splitter, chat_template=TEMPLATE
+    )
+    if size == "vision":
+        pixels = {"patch_size": 16, "size": {"shortest_edge": 1 << 12, "longest_edge": 1 << 18}}
+        transformers.Qwen3VLProcessor(
+            image_processor=transformers.Qwen2VLImageProcessor(**pixels),
+            video_processor=transformers.Qwen3VLVideoProcessor(**pixels),
+            tokenizer=tokenizer,
+            chat_template=TEMPLATE,
+        ).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", choices=SIZES)
     parser.add_argument("folder")
     args = parser.parse_args()
-
-    kind = "qwen3_moe" if args.size == "moe" else "qwen3"
-    config = transformers.AutoConfig.for_model(kind, **COMMON | SIZES[args.size])
     torch.manual_seed(0)
-    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
-    network = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    network.save_pretrained(args.folder, max_shard_size="4GB")
-
-    splitter = Tokenizer(WordLevel({f"t{n}": n for n in range(config.vocab_size)}, "t0"))
-    splitter.pre_tokenizer = WhitespaceSplit()
-    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=splitter, chat_template=template
-    ).save_pretrained(args.folder)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        network(args.size).save_pretrained(args.folder, max_shard_size="4GB")
+    save_tokenizer(args.size, args.folder)

@@ -128,9 +128,8 @@ def takeover(engine, running, stock):
     before = worker.metrics()[CONTINUED]
     pid = seen.old["pids"][1] if engine.kill_the_api_server else seen.old["device_pids"][0]
     with worker.slowed():
-        under_the_root = request(
-            f"{worker.url}{engine.prefix}/v1/completions", streamed(LONG), AUTH
-        )
+        url = f"{worker.url}{engine.prefix}/v1/completions"
+        under_the_root = request(url, streamed(LONG), AUTH)
         begun = under_the_root.readline()
         seen.events = ask_all_through_a_kill(worker, both_ways(engine), pid)
     seen.under_the_root = begun + under_the_root.read()

@@ -63,9 +63,10 @@ class Arena:
     @contextmanager
     def view(self, size: int, fd: int, writable: bool = True) -> Iterator[int]:
         """The address of these pages, for a while. For an arena that has no other use."""
-        self.map(self.base, size, fd, writable)
-        yield self.base
-        self.clear()
+        self.map(address := self.base + sum(self._mapped.values()), size, fd, writable)
+        yield address
+        self.backend.synchronize()
+        self.unmap(address)
 
     def alias_scratch(self, but: Container[int] = ()) -> None:
         """Back all that was taken with one small allocation, over and over.
