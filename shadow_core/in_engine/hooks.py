@@ -32,6 +32,7 @@ class Hook:
     fires: bool = True  # whether every start must reach it
     one_object: bool = False
     optional: bool = False  # whether all is well in an engine that has no such target
+    on_demand: bool = False  # whether the engine imports its module only when it needs it
     applies: Callable[[], bool] = lambda: True  # whether this version of the engine needs it
 
     def places(self) -> list[tuple[str, str]]:
@@ -125,6 +126,9 @@ class Hooks:
 
     def audit(self) -> dict[str, str | None]:
         """What is wrong with each hook here. A hook is sound if it is so in any one process."""
+        for hook in self.table:
+            if hook.on_demand:
+                self._locate(hook)
         here = (
             hook
             for hook in self.table

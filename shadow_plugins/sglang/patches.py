@@ -30,7 +30,13 @@ def table() -> list[Hook]:
         *shared_files.HOOKS,
         metrics.HOOK,
         # The HTTP server.
-        Hook(versions.READ_CONFIG, snapshot.read_config, ("self", "file_path"), fires=False),
+        Hook(
+            versions.READ_CONFIG,
+            snapshot.read_config,
+            ("self", "file_path"),
+            fires=False,
+            on_demand=True,
+        ),
         Hook("sglang.srt.server_args:ServerArgs.resolve_once", hub.downloading, optional=True),
         Hook(f"{_MANAGER}.__init__", hub.downloading),
         frontend.hook(server.ROUTES),
