@@ -3,7 +3,7 @@ groups:
   - name: shadow-engine
     rules:
       - alert: ShadowEngineNotServing
-        expr: shadow_engine_active == 0 and on (job, instance) max_over_time(shadow_engine_active[30m]) == 1
+        expr: shadow_engine_active == 0 and shadow_engine_has_served == 1
         for: 15s
         labels: {severity: critical}
         annotations:

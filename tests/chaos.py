@@ -1,4 +1,4 @@
-"""Kill and stop random processes of a worker at random moments, under load.
+"""Harm random parts of a worker at random moments, under load, and then stop it.
 
 python -m tests.chaos --faults 1000
 python -m tests.chaos --faults 20 --engine vllm
@@ -6,6 +6,7 @@ python -m tests.chaos --faults 20 --engine vllm
 
 import argparse
 import random
+import shutil
 import signal
 import tempfile
 import threading
@@ -13,13 +14,23 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from tests.harness import STANDIN, Load, Worker, is_alive, wait_for
+from tests.harness import STANDIN, Load, Worker, cli, is_alive, wait_for, without_descriptors
 from tests.plugins import setups
 
 TOKENS = 30
+CLIENTS = 4
+DRAIN_REFUSALS = 20  # for each client: it asks 20 times a second while a gateway drains
+NOTICED_WITHIN = 15  # seconds for a stopped process to be found, and for its requests to fail
+
+
+class Fault(NamedTuple):
+    kind: str
+    part: str
+    at: float
 
 
 def footprint(worker):
@@ -70,22 +81,67 @@ class Referee(threading.Thread):
                 self.fouls.append(first)
 
 
-def strike(worker, chance, tally):
-    """Returns the pid that it signalled, if it found one."""
+def ours(worker, pid):
+    victim = psutil.Process(pid)
+    if worker.pid not in (pid, *(parent.pid for parent in victim.parents())):  # pids are reused
+        raise psutil.NoSuchProcess(pid)
+    return victim
+
+
+def send_a_signal(worker, chance, parts):
+    role, pids = chance.choice(parts)
+    (number,) = chance.choices([signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], [7, 1, 1])
+    ours(worker, chance.choice(pids)).send_signal(number)
+    return number.name, role
+
+
+def delete_a_file(worker, chance, _):
+    path = chance.choice(sorted(worker.folder.rglob("*")))
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return "deleted", "folder"
+
+
+def take_the_descriptors(worker, chance, parts):
+    role, pids = chance.choice([*parts, ("supervisor", [worker.pid])])
+    with without_descriptors(ours(worker, pids[0]).pid):
+        time.sleep(chance.uniform(0, 0.5))
+    return "no descriptors", role
+
+
+def freeze_all(worker, chance, _):
+    running = [ours(worker, pid) for pid in worker.family()]
+    running = [process for process in running if process.status() != psutil.STATUS_STOPPED]
+    for number in (signal.SIGSTOP, signal.SIGCONT):
+        for process in running:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        time.sleep(chance.uniform(0, 3) * (number == signal.SIGSTOP))
+    return "frozen", "worker"
+
+
+def switch_over(worker, chance, _):
+    cli("switchover", "--dir", worker.folder, *["--force"] * chance.randrange(2))
+    return "switchover", "worker"
+
+
+FAULTS = {
+    send_a_signal: 28,
+    delete_a_file: 5,
+    take_the_descriptors: 4,
+    switch_over: 2,
+    freeze_all: 1,
+}
+
+
+def strike(worker, chance):
+    """None if its victim was gone."""
     status = worker.status()
     parts = [(engine["role"], engine["pids"]) for engine in status["engines"]] * 3
     parts += [("gms", [gms["pid"]]) for gms in status["gms"]]
     parts += [("gateway", [gateway["pid"]]) for gateway in [status["gateway"]] if gateway]
-    if not parts:
-        return None
-    role, pids = chance.choice(parts)
-    (number,) = chance.choices([signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], [7, 1, 1])
-    with suppress(psutil.NoSuchProcess):
-        victim = psutil.Process(chance.choice(pids))
-        if worker.pid in (parent.pid for parent in victim.parents()):  # pids are reused
-            victim.send_signal(number)
-            tally[f"{number.name} {role}"] += 1
-            return victim.pid
+    (harm,), at = chance.choices([*FAULTS], [*FAULTS.values()]), time.monotonic()
+    with suppress(psutil.NoSuchProcess, OSError, IndexError):
+        return Fault(*harm(worker, chance, parts), at)
     return None
 
 
@@ -102,21 +158,51 @@ def outcome(stream, right):
     return "connection lost"
 
 
-def run(worker, faults, seed, **body):
+def check_failures(outcomes, faults):
+    """Each failed request needs a fault that may cause its sort, and no fault causes many."""
+
+    def near(stream, wanted):
+        during = (f for f in faults if stream.began - NOTICED_WITHIN < f.at < stream.ended)
+        return [fault for fault in during if wanted(fault)]
+
+    def ends_gateway(fault):
+        return fault.part == "gateway" and fault.kind != "SIGTERM"
+
+    def drains(fault):
+        return fault.kind == "SIGTERM" and fault.part == "gateway"
+
+    def ends_engine(fault):
+        return fault.kind.startswith("SIG") and fault.part in ("active", "shadow", "starting")
+
+    rules = {  # what may cause it, how many such faults it takes, and how many one may cause
+        "connection lost": (lambda fault: ends_gateway(fault) or drains(fault), 1, 2 * CLIENTS),
+        "error 503": (drains, 1, DRAIN_REFUSALS * CLIENTS),
+        "error 422": (ends_engine, 2, CLIENTS / 16),
+    }
+    for sort, count in Counter(outcomes.values()).items():
+        if sort != "right":
+            assert sort in rules, f"{count} requests ended with {sort}"
+            causes, needed, most = rules[sort]
+            assert count <= CLIENTS + most * sum(map(causes, faults)), (sort, count)
+            for stream in (stream for stream in outcomes if outcomes[stream] == sort):
+                assert len(near(stream, causes)) >= needed, (sort, stream.error, stream.broken)
+
+
+def run(worker, count, seed, **body):
     """Returns how many faults and answers there were of each kind."""
-    chance, tally = random.Random(seed), Counter()
+    chance, faults = random.Random(seed), []
     began = time.monotonic()
     worker.armed()
     start_time = (time.monotonic() - began) / 2
-    prompts = [Load.prompt(client, number) for client in range(4) for number in range(5)]
+    prompts = [Load.prompt(client, number) for client in range(CLIENTS) for number in range(5)]
     right = {p: worker.complete(p, TOKENS, **body)["choices"][0]["text"] for p in prompts}
     before, memory = settled_footprint(worker), psutil.Process(worker.pid).memory_info().rss
     referee, seen = Referee(worker), set()
-    with Load(worker.url, max_tokens=TOKENS, **body) as load:
-        while tally.total() < faults:
+    with Load(worker.url, CLIENTS, max_tokens=TOKENS, **body) as load:
+        while len(faults) < count:
             worker.check_alive()
             seen.update(psutil.Process(worker.pid).children(recursive=True))
-            strike(worker, chance, tally)
+            faults += filter(None, [strike(worker, chance)])
             match chance.choices(["promotion", "start", "armed"], [2, 2, 3])[0]:
                 case "promotion":
                     time.sleep(chance.uniform(0, 0.02))
@@ -126,19 +212,23 @@ def run(worker, faults, seed, **body):
                     time.sleep(0.1)
                     worker.armed()
         load.for_a_while(timeout=3 * worker.patience)
-    answers = Counter(outcome(stream, right[stream.prompt]) for stream in load.streams)
     assert settled_footprint(worker) == before
     referee.over.set()
     assert not referee.fouls
-    lost_gateways = sum(count for fault, count in tally.items() if fault.endswith("gateway"))
-    assert answers["connection lost"] <= 8 * lost_gateways
     assert psutil.Process(worker.pid).memory_info().rss < memory + (8 << 20)
-    family = set(worker.family())
+    family, failovers = set(worker.family()), worker.status()["failovers"]
     assert not [p for p in seen if p.is_running() and is_alive(p.pid) and p.pid not in family]
+    outcomes = {stream: outcome(stream, right[stream.prompt]) for stream in load.streams}
+    check_failures(outcomes, faults)
+
+    with Load(worker.url, CLIENTS, max_tokens=TOKENS, **body) as last:
+        last.for_a_while(timeout=worker.patience)
+        assert worker.stop(signal.SIGTERM) == 0
+    assert {outcome(s, right[s.prompt]) for s in last.streams if s.status == 200} == {"right"}
     return {
-        "faults": dict(tally),
-        "answers": dict(answers),
-        "failovers": worker.status()["failovers"],
+        "faults": dict(Counter(f"{fault.kind}: {fault.part}" for fault in faults)),
+        "answers": dict(Counter(outcomes.values())),
+        "failovers": failovers,
     }
 
 
@@ -154,7 +244,7 @@ if __name__ == "__main__":
         worker, body = Worker([*STANDIN, "--shadow-hang-timeout", 2], home, patience=60), {}
     else:
         command = getattr(setups, args.engine)()
-        worker = Worker(command, home, setups.ENV, patience=setups.PATIENCE)
+        worker = Worker(command, home, setups.ENV | setups.QUICK_START, patience=setups.PATIENCE)
         body = {"model": setups.CHAT_MODEL, "temperature": 0}
     try:
         print(run(worker, args.faults, args.seed, **body))

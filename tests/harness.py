@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -11,7 +12,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -56,6 +57,18 @@ def is_alive(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+@contextmanager
+def without_descriptors(pid):
+    """The process can open nothing more."""
+    before = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, before[1]))
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            resource.prlimit(pid, resource.RLIMIT_NOFILE, before)
 
 
 def cli(*args, **options):
@@ -188,16 +201,16 @@ class View:
     def complete(self, prompt, count=8, **fields):
         return self.json("/v1/completions", {"prompt": prompt, "max_tokens": count, **fields})
 
-    def metrics(self):
-        lines = request(f"{self.url}/metrics").read().decode().splitlines()
+    def metrics(self, headers=None):
+        lines = request(f"{self.url}/metrics", headers=headers).read().decode().splitlines()
         samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
         return {name: float(value) for name, value in samples}
 
 
 class Worker(View, Process):
-    def __init__(self, command, home, env=None, port=None, patience=30):
+    def __init__(self, command, home, env=None, port=None, patience=30, folder=None):
         home.mkdir(exist_ok=True)
-        View.__init__(self, home / "worker", port or free_port())
+        View.__init__(self, folder or home / "worker", port or free_port())
         flags = ["--port", self.port, "--shadow-engine", "--shadow-dir", self.folder]
         Process.__init__(self, [*command, *flags], home / "worker.log", env)
         self.patience = patience
@@ -209,10 +222,11 @@ class Worker(View, Process):
 class Stream(threading.Thread):
     """A streamed request, read in the background."""
 
-    def __init__(self, url, body, route="/v1/completions"):
+    def __init__(self, url, body, route="/v1/completions", headers=None):
         super().__init__(daemon=True)
-        self.target = url + route, {"stream": True, **body}
+        self.target = url + route, {"stream": True, **body}, headers
         self.events, self.status, self.done, self.broken = [], None, False, None
+        self.began, self.ended = time.monotonic(), None
         self.start()
 
     def run(self):
@@ -226,6 +240,7 @@ class Stream(threading.Thread):
                         self.events.append(json.loads(line.removeprefix(b"data: ")))
         except Exception as error:
             self.broken = error
+        self.ended = time.monotonic()
 
     def after(self, count, timeout=120):
         wait_for(lambda: len(self.events) >= count or not self.is_alive(), "events", timeout)
@@ -249,8 +264,8 @@ class Stream(threading.Thread):
 class Load:
     """Clients that stream one request after another, until the block ends."""
 
-    def __init__(self, url, clients=4, **body):
-        self.streams, self._stopping = [], threading.Event()
+    def __init__(self, url, clients=4, headers=None, **body):
+        self.streams, self._stopping, self._headers = [], threading.Event(), headers
         self._clients = [
             threading.Thread(target=self._run, args=(url, body, n), daemon=True)
             for n in range(clients)
@@ -265,7 +280,9 @@ class Load:
             if self._stopping.is_set():
                 return
             prompt = self.prompt(client, number)
-            stream = Stream(url, {"prompt": prompt, "max_tokens": 30, **body})
+            stream = Stream(
+                url, {"prompt": prompt, "max_tokens": 30, **body}, headers=self._headers
+            )
             stream.join()
             stream.prompt = prompt
             self.streams.append(stream)

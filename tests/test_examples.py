@@ -10,7 +10,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from tests.harness import CLI, ROOT, STANDIN, Stream, View, cli, free_port
+from tests.harness import CLI, ROOT, STANDIN, Stream, View, cli, free_port, wait_for
 from tests.standin.model import expected
 
 EXAMPLES = ROOT / "examples"
@@ -63,7 +63,7 @@ def test_the_pods_commands_make_a_worker_that_rearms(spawn, tmp_path):
 def test_the_alerts_use_metrics_that_exist(worker):
     (group,) = yaml.safe_load((EXAMPLES / "alerts.yaml").read_text())["groups"]
     used = {name for rule in group["rules"] for name in re.findall(r"shadow_\w+", rule["expr"])}
-    assert len(used) == 4 and used <= {name.partition("{")[0] for name in worker.metrics()}
+    assert len(used) == 5 and used <= {name.partition("{")[0] for name in worker.metrics()}
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
@@ -73,3 +73,35 @@ def test_systemd_accepts_the_unit(tmp_path):
     unit.write_text(text.replace("/opt/vllm/bin/vllm", os.path.realpath(CLI[0])))
     result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     assert result.returncode == 0 and unit.name not in result.stderr, result.stderr
+
+
+@pytest.mark.slow
+def test_the_single_containers_liveness_check_finds_its_worker(spawn, tmp_path):
+    (container,) = manifests("single-container")[0]["spec"]["template"]["spec"]["containers"]
+    given = container["args"][container["args"].index("--shadow-dir") + 1]
+    flags, check = (
+        [tmp_path / "worker" if word == given else word for word in words[1:]]
+        for words in (container["args"], container["livenessProbe"]["exec"]["command"])
+    )
+    spawn(*STANDIN, *flags)
+    wait_for(lambda: cli(*check).returncode == 0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
+def test_an_outage_alerts_for_as_long_as_it_lasts(tmp_path):
+    series = {"active": "0x5 1x5 0x120", "has_served": "0x5 1x126"}
+    case = {
+        "input_series": [{"series": f"shadow_engine_{k}", "values": v} for k, v in series.items()],
+        "promql_expr_test": [
+            {
+                "expr": 'count(ALERTS{alertname="ShadowEngineNotServing"}) or vector(0)',
+                "eval_time": moment,
+                "exp_samples": [{"labels": "{}", "value": alerts}],
+            }
+            for moment, alerts in [("4m", 0), ("15m", 1), ("120m", 1)]
+        ],
+    }
+    plan = {"rule_files": [str(EXAMPLES / "alerts.yaml")], "tests": [case]}
+    (tmp_path / "plan.yaml").write_text(yaml.safe_dump(plan))
+    subprocess.run(["promtool", "test", "rules", tmp_path / "plan.yaml"], check=True)

@@ -15,10 +15,12 @@ spec:
       containers:
         - name: worker
           image: vllm-shadow
-          args: [Qwen/Qwen3-8B, --shadow-engine]
+          args: [Qwen/Qwen3-8B, --shadow-engine, --shadow-dir, /tmp/worker]
           ports:
             - {name: http, containerPort: 8000}
           resources:
+            # Out of memory, the kubelet by default kills the whole container, so both engines.
+            # Leave room for two, or set its singleProcessOOMKill.
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
@@ -30,7 +32,7 @@ spec:
           # Not /health: the worker replaces its own engines, sooner than a new container would.
           livenessProbe:
             exec:
-              command: [shadow-engine, check, gateway]
+              command: [shadow-engine, check, gateway, --dir, /tmp/worker]
             timeoutSeconds: 10
             failureThreshold: 12
       volumes:

@@ -12,7 +12,8 @@ import subprocess
 import aiohttp
 import pytest
 
-from tests.harness import CLI, free_port, request, wait_for
+from tests.harness import CLI, Stream, free_port, request, wait_for
+from tests.standin.model import expected
 
 
 def test_a_request_reaches_the_engine_as_it_was_sent(worker):
@@ -79,3 +80,54 @@ def test_tls_ends_at_the_gateway(standin, tmp_path):
         return json.load(connection.getresponse()).get("scheme")
 
     assert wait_for(echo) == "https"
+
+
+def raw(worker, data):
+    """All that comes back until the connection closes."""
+    with socket.create_connection(("127.0.0.1", worker.port), timeout=20) as client:
+        client.sendall(data)
+        return client.makefile("rb").read()
+
+
+@pytest.mark.slow
+def test_unusual_requests_are_treated_as_the_engine_treats_them(worker):
+    def echo(*lines):
+        head, _, body = raw(
+            worker, b"\r\n".join([b"GET /echo/ HTTP/1.0", *lines, b"", b""])
+        ).partition(b"\r\n\r\n")
+        assert b" 201 " in head[:20]
+        return head, dict(json.loads(body)["headers"])
+
+    assert b"x" * 60_000 in echo(b"X-Own: " + b"x" * 60_000)[0]
+    head, seen = echo(b"X-Own: caf\xe9")
+    assert seen["x-own"] == "caf\xe9" and b"caf\xe9" in head
+    assert len(echo(*(b"X-%d: 1" % n for n in range(130)))[1]) == 130
+
+    body = b'{"prompt": "s", "max_tokens": 5, "stream": true}'
+    post = b"POST /v1/completions HTTP/1.%d\r\nHost: x\r\n%b\r\n\r\n%b"
+    kept_alive = b"Connection: keep-alive\r\nContent-Length: %d" % len(body)
+    assert b"data: [DONE]" in raw(worker, post % (0, kept_alive, body))
+    assert b" 400 " in raw(worker, post % (1, b"Transfer-Encoding: chunked", b"zz\r\n"))[:20]
+
+
+@pytest.mark.slow
+def test_a_stream_of_another_kind_is_streamed_and_plainly_cut(worker):
+    response = request(f"{worker.url}/lines", {"max_tokens": 10**6}, timeout=20)
+    assert response.readline() == expected("other", 1)[2:].encode() + b"\n"
+    worker.kill()
+    with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+        response.read()
+
+
+@pytest.mark.slow
+def test_the_engines_root_path_and_keep_alive_hold(standin):
+    worker = standin("--root-path", "/llm", "--keep-alive", 0.3)
+    worker.armed()
+    assert b" 200 " in raw(worker, b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")  # and it is closed
+    assert request(f"{worker.url}/llm/sleep", {}).status == 409
+    assert b"shadow_engine_armed" in request(f"{worker.url}/llm/metrics").read()
+    worker.json("/llm/load", {"name": "a"})
+    stream = Stream(f"{worker.url}/llm", {"prompt": "s", "max_tokens": 200}).after(3)
+    worker.kill()
+    assert stream.finished().text() == expected("s", 200)
+    assert worker.json("/state")["adapters"] == ["a"]

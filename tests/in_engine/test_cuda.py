@@ -26,7 +26,7 @@ def test_one_copy_survives_engines_and_gms(standin):
     worker = standin("--cuda", patience=120, env={"CUDA_VISIBLE_DEVICES": visible_gpus()[0]})
     worker.armed()
     print("two engines hold", (used() - before) / GIB, "GiB", worker.status())
-    assert used() - before < (2.1 + 4 + 2 * 1.2) * GIB  # weights, KV, two engines' own
+    assert used() - before < (2.1 + 4 + 2 * 1.1) * GIB  # weights, KV, two engines' own
     assert "the checkpoint is not read" in worker.log
     assert worker.complete(PROMPT)["choices"][0]["text"] == expected(PROMPT, 8)
 

@@ -1,6 +1,7 @@
 """Sidecars and engines that something else starts, and that share only a folder."""
 
 import os
+import shutil
 import signal
 import subprocess
 
@@ -101,3 +102,26 @@ def test_with_no_gateway_engines_can_share_one_port(pod):
         *STANDIN, "--shadow-join", "--shadow-dir", f"{pod.folder}2", "--port", pod.port
     )
     assert stranger.process.wait(30) == 2 and "cannot listen" in stranger.log
+
+
+def test_deleting_the_engines_folder_elects_no_second_leader(pod):
+    for part in ("gms", "gateway", "engine"):
+        pod.start(part)
+    active = pod.wait_for_role("active")["id"]
+    shutil.rmtree(pod.folder / "engines")
+    pod.start("engine")
+    assert pod.armed()["id"] == active
+    assert [engine["role"] for engine in pod.status()["engines"]] == ["active", "shadow"]
+    stream = Stream(pod.url, {"prompt": "s", "max_tokens": 100}).after(5)
+    pod.kill()
+    assert stream.finished().text() == expected("s", 100)
+
+
+def test_a_joined_gateway_drains(pod):
+    _, gateway, _ = (pod.start(part) for part in ("gms", "gateway", "engine"))
+    wait_for(lambda: pod.status()["gateway"] and answers(f"{pod.url}/health"))
+    stream = Stream(pod.url, {"prompt": "s", "max_tokens": 600}).after(5)
+    gateway.process.terminate()
+    wait_for(lambda: not answers(f"{pod.url}/health"))
+    assert not pod.passes("ready")
+    assert stream.finished().text() == expected("s", 600) and gateway.process.wait(30) == 0

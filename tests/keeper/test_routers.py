@@ -13,6 +13,7 @@ from tests.standin.model import expected
 
 pytestmark = pytest.mark.slow
 SECRET = "router-secret"
+HOLD_BRIEFLY = ["--shadow-hold-timeout", 0.2]
 
 
 @pytest.fixture(params=["sglang", "vllm"])
@@ -107,3 +108,34 @@ def test_dynamos_frontend_through_a_kill(worker, spawn, tmp_path):
     worker.stop(signal.SIGTERM)
     wait_for(lambda: "withdrawn" in bridge.log)
     assert bridge.stop(signal.SIGTERM) == 0
+
+
+def test_a_worker_with_a_key_is_usable_behind_a_router(router, standin):
+    router.start()
+    worker = standin("--shadow-router", router.url, "--api-key", SECRET)
+    worker.armed()
+    router.lists(worker.url)
+    headers = {"Authorization": f"Bearer {SECRET}"} if router.kind == "vllm" else None
+    with Load(router.url, headers=headers, model="standin") as load:
+        load.for_a_while()
+        worker.kill()
+        load.for_a_while()
+    assert_all_right(load)
+    assert SECRET not in worker.log
+
+
+def test_a_router_takes_the_gateways_refusals_to_its_other_worker(router, standin, tmp_path):
+    router.start()
+    sound, failing = (standin("--shadow-router", router.url, *f) for f in ([], HOLD_BRIEFLY))
+    sound.armed()
+    failing.armed()
+    router.lists(sound.url, failing.url)
+    (tmp_path / "quirk").write_text("stuck")
+    for role in ("shadow", "active"):
+        os.kill(failing.engine(role)["pid"], signal.SIGKILL)
+    wait_for(lambda: not failing.metrics()["shadow_engine_active"])
+    refusals = 'shadow_engine_requests_failed_total{reason="unavailable"}'
+    with Load(router.url, model="standin") as load:
+        wait_for(lambda: failing.metrics()[refusals] >= 2)
+        load.for_a_while()
+    assert_all_right(load)

@@ -21,7 +21,7 @@ AUTH = {"Authorization": f"Bearer {KEY}"}
 ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",  # its threads spin, which is ruinous beside a starting engine
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": ":".join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
     "SGLANG_FORCE_STREAM_INTERVAL": "2",  # or a short unstreamed answer has no tokens to continue
     "SGLANG_HOST_IP": "127.0.0.1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -107,11 +107,17 @@ class RealWorker(Worker):
     def __init__(self, command, home, env=None, plugins=()):
         self.brakes = home / "brakes"
         self.brakes.mkdir(parents=True)
-        path = [ROOT, *(Path(__file__).with_name(name) for name in ("brake", *plugins))]
+        path = [
+            ENV["PYTHONPATH"],
+            *(Path(__file__).with_name(name) for name in ("brake", *plugins)),
+        ]
         ours = {"BRAKES": str(self.brakes), "PYTHONPATH": ":".join(map(str, path))}
         super().__init__(
             command, home, ENV | QUICK_START | ours | (env or {}), claim_port(), PATIENCE
         )
+
+    def metrics(self):
+        return super().metrics(AUTH)
 
     @contextmanager
     def slowed(self):

@@ -1,4 +1,5 @@
 import argparse
+import dataclasses
 import os
 
 from shadow_core.base import settings
@@ -12,7 +13,12 @@ parser.add_argument("--port", type=int, default=0)
 parser.add_argument("--step", type=float, default=0.004, help="seconds for each token")
 parser.add_argument("--quirks", default="/nonexistent")
 parser.add_argument("--hook", action="append", default=[], help="one more function to hook")
-parser.add_argument("--resume-fails-with", choices=["status", "event"])
+parser.add_argument("--resume-fails-with", choices=["status", "event", "restart"])
+parser.add_argument("--root-path", default="")
+parser.add_argument("--keep-alive", type=float, default=5)
+parser.add_argument("--shutdown-timeout", type=float)
+parser.add_argument("--json-logs", action="store_true")
+parser.add_argument("--shared-memory", action="store_true", help="make files in /dev/shm")
 parser.add_argument("--cuda", action="store_true")
 parser.add_argument("--pointers", action="store_true", help="the loader notes GPU addresses")
 for name in ("uds", "api-key", "ssl-certfile", "ssl-keyfile"):
@@ -29,6 +35,11 @@ else:
         listen = settings.Listen(
             args.host, args.port, args.uds, args.ssl_certfile, args.ssl_keyfile
         )
+        served = {name: getattr(args, name) for name in ("root_path", "keep_alive", "json_logs")}
+        listen = dataclasses.replace(listen, **served)
+        options = settings.Options.from_flags(args)
         hooks = Hooks("shadow-engine", [], [])
         hooks.checked = [hooks.version]
-        launch.become_worker(hooks, settings.Options.from_flags(args), listen, args.api_key)
+        launch.become_worker(
+            hooks, options, listen, args.api_key, drain_timeout=args.shutdown_timeout
+        )

@@ -50,10 +50,10 @@ class Model(torch.nn.Module):
             self.table.fill_(self.other.data_ptr())
 
     def derive(self):
-        self.scale = (self.embed * 2).max()  # junk in a shadow, and a temporary of 1 GiB
         self.other[: 1 << 24].cumsum(0)
         self.late = torch.empty(1 << 24, device="cuda")  # where that temporary was
         self.packed = self.other[: 1 << 24].cumsum(0)
+        self.scale = (self.embed * 2).max()  # junk in a shadow, and a temporary of 1 GiB
 
     def forward(self):
         for written in (self.workspace, self.large_workspace, self.counter):

@@ -132,6 +132,8 @@ def generate(cache, key, request):
 def misbehave(parking, text):
     if text == "!crash":
         os.kill(os.getpid(), signal.SIGKILL)
+    elif text == "!segfault":
+        ctypes.string_at(0)
     elif text == "!hang":
         time.sleep(3600)
     elif text == "!illegal":
@@ -161,6 +163,13 @@ def main(args, link):
         quirk = Path(args["quirks"]).read_text() if Path(args["quirks"]).is_file() else ""
         if quirk == "fail":
             raise RuntimeError("told to fail")
+        while quirk == "stuck":
+            time.sleep(3600)
+        if quirk == "slow":  # for longer than a start may stand still
+            with open(args["quirks"] + ".download", "wb", buffering=0) as download:
+                for _ in range(32):
+                    download.write(bytes(2 << 20))
+                    time.sleep(0.5)
         cache, inbox, running = Cache(device), queue.SimpleQueue(), {}
         parking = Parking(me, cache, lambda: inbox.put({}), on_gpu=False)
         if quirk.startswith("!"):  # on waking

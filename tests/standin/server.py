@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 import json
+import multiprocessing
 import socket
 import subprocess
 import sys
 import time
 import uuid
+from multiprocessing.shared_memory import SharedMemory
 
 import uvicorn
 from starlette.applications import Starlette
@@ -51,8 +53,8 @@ class Server:
 
     async def outputs(self, record, choice, body):
         """Yields (tokens so far, new tokens, cached), and the steps behind them."""
-        generated = []
-        for steps in record.past(choice, merge=body.get("merge", True)) if record else ():
+        generated, replays = [], record and self.args["resume_fails_with"] != "restart"
+        for steps in record.past(choice, merge=body.get("merge", True)) if replays else ():
             new = [token for step in steps for token in step["tokens"]]
             generated += new
             yield (len(generated), new, 0), None
@@ -69,7 +71,8 @@ class Server:
         key = self.args["api_key"]
         if key and request.headers.get("Authorization") != f"Bearer {key}":
             return JSONResponse({"error": "Unauthorized"}, 401)
-        if (how := self.args["resume_fails_with"]) and record and record.past(0, merge=True):
+        how = self.args["resume_fails_with"]
+        if how in ("status", "event") and record and record.past(0, merge=True):
             if how == "status":
                 return JSONResponse({"error": "no replay"}, 500)
             event = 'data: {"error": "no replay"}\n\n'
@@ -129,6 +132,15 @@ class Server:
 
         return StreamingResponse(events(), media_type="text/event-stream")
 
+    async def lines(self, request):
+        count = (await request.json())["max_tokens"]
+        lines = (f"{token}\n" async for token, _ in self.tokens("other", 0, [], count))
+        return StreamingResponse(lines, media_type="application/x-ndjson")
+
+    async def print_lines(self, request):
+        sys.stdout.write((await request.json())["line"] * (await request.json())["count"])
+        return Response()
+
     async def embeddings(self, request):
         text = (await request.json())["input"]
         vector = [token async for token, _ in self.tokens(text, 0, [], 50)]
@@ -148,9 +160,8 @@ class Server:
             "body": (await request.body()).decode("latin-1"),
         }
         seen |= {"target": request.scope["raw_path"].decode(), "query": request.url.query}
-        return JSONResponse(
-            seen | {"client": request.client.host, "scheme": request.url.scheme}, 201
-        )
+        seen |= {"client": request.client.host, "scheme": request.url.scheme}
+        return JSONResponse(seen, 201, {"X-Own": request.headers.get("X-Own", "")})
 
     async def socket(self, websocket):
         await websocket.accept()
@@ -159,6 +170,11 @@ class Server:
 
     async def serve(self):
         me = keeper_link.connect()
+        if self.args["shared_memory"]:
+            self.memory = (
+                SharedMemory(create=True, size=4096),
+                multiprocessing.get_context("spawn").Lock(),
+            )
         ours, theirs = socket.socketpair()
         command = [sys.executable, "-m", "tests.standin.scheduler", json.dumps(self.args)]
         subprocess.Popen([*command, str(theirs.fileno())], pass_fds=[theirs.fileno()])
@@ -175,12 +191,19 @@ class Server:
             Route("/v1/completions", self.completions, methods=["POST"]),
             Route("/v1/responses", self.uncontinued, methods=["POST"]),
             Route("/v1/embeddings", self.embeddings, methods=["POST"]),
+            Route("/lines", self.lines, methods=["POST"]),
+            Route("/print", self.print_lines, methods=["POST"]),
             Route("/load", self.change, methods=["POST"]),
             Route("/unload", self.change, methods=["POST"]),
             Route("/echo/{rest:path}", self.echo, methods=["GET", "PUT"]),
             WebSocketRoute("/socket", self.socket),
         ]
-        config = uvicorn.Config(Starlette(routes=routes), log_level="warning")
+        app = Starlette(routes=routes)
+        if self.args["root_path"]:
+            from fastapi import FastAPI  # as vLLM has it; slow to import
+
+            app = FastAPI(routes=routes, root_path=self.args["root_path"])
+        config = uvicorn.Config(app, log_level="warning")
         with me.guard():
             await uvicorn.Server(config).serve()
 

@@ -11,7 +11,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.harness import STANDIN, Stream, answers, cli, is_alive, refusal, request, wait_for
+from tests.harness import STANDIN, Stream, cli, is_alive, refusal, request, wait_for
 from tests.standin.model import expected
 
 slow = pytest.mark.slow
@@ -40,17 +40,6 @@ def test_a_signal_leaves_no_process(standin, number, when):
 
 
 @slow
-def test_sigterm_drains_and_sigint_ends_streams_with_an_error(standin):
-    for number, count in [(signal.SIGTERM, 300), (signal.SIGINT, 10**6)]:
-        worker = standin()
-        worker.armed()
-        stream = Stream(worker.url, {"prompt": "s", "max_tokens": count}).after(3)
-        assert worker.stop(number) == 0
-        stream.finished()
-        assert stream.text() == expected("s", 300) if number == signal.SIGTERM else stream.error
-
-
-@slow
 def test_a_port_or_folder_in_use_is_refused(worker, standin, spawn):
     assert f":{worker.port}" in refusal(standin(port=worker.port))
     assert "in use" in refusal(spawn(*STANDIN, "--shadow-engine", "--shadow-dir", worker.folder))
@@ -65,6 +54,7 @@ def test_a_port_or_folder_in_use_is_refused(worker, standin, spawn):
         (["--hook", "os:getloadavg"], {}, "os:getloadavg never fired"),
         (["--resume-fails-with", "status"], {}, "cannot continue a stream: 500"),
         (["--resume-fails-with", "event"], {}, "cannot continue a stream: 200"),
+        (["--resume-fails-with", "restart"], {}, "cannot continue a stream: it gave 5 tokens"),
         ([], {"PYTORCH_ALLOC_CONF": "a:1, expandable_segments: true"}, "expandable_segments"),
         (["--ssl-certfile", "/no/such.pem"], {}, "/no/such.pem"),
         (["--shadow-kv", "kept"], {}, "--shadow-kv"),
@@ -162,20 +152,6 @@ def test_no_connection_is_refused_while_the_gateway_restarts(worker):
     wait_for(lambda: not is_alive(before))
     assert request(f"{worker.url}/health").status == 200
     assert wait_for(lambda: worker.status()["gateway"])["pid"] != before
-
-
-@slow
-def test_deleting_every_file_elects_no_second_engine(worker):
-    active = worker.engine("active")["id"]
-    for path in worker.folder.iterdir():
-        if path.is_file():
-            path.unlink()
-    shadow = worker.engine("shadow")
-    os.kill(shadow["pid"], signal.SIGKILL)
-    worker.wait_for_role("shadow", other_than=shadow["id"])
-    assert [e["id"] for e in worker.status()["engines"] if e["role"] == "active"] == [active]
-    worker.kill()
-    assert answers(f"{worker.url}/health")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
