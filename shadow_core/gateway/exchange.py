@@ -9,8 +9,18 @@ from shadow_core.base.asgi import Receive, Send
 from shadow_core.gateway import failures
 from shadow_core.gateway.budget import MAX_BODY, MAX_BUFFERED_REPLY, MAX_MEMORY, MAX_NOTES, Budget
 from shadow_core.gateway.failures import Failure
+from shadow_core.gateway.standbys import Progress, Standby
 from shadow_core.gateway.switch import Outcome, Switch, Upstream
-from shadow_core.protocol.tunnel import Body, Close, Frame, Head, Notes, Pause, RequestHead
+from shadow_core.protocol.tunnel import (
+    Body,
+    Close,
+    Declined,
+    Frame,
+    Head,
+    Notes,
+    Pause,
+    RequestHead,
+)
 
 MAX_UNSENT = 256 << 10  # above this the engine is slowed to the client's pace
 MAX_EVENT = 1 << 20  # a longer one is forwarded in pieces
@@ -34,6 +44,7 @@ class Exchange:
         self._notes: bytearray | None = bytearray()  # None once they cannot continue the answer
         self._deaths, self._progress_at_death = 0, -1
         self.outcome: Outcome | None = None
+        self.standby = Standby()
         # With the present engine:
         self._upstream: Upstream | None = None
         self._id, self._paused = 0, False
@@ -60,6 +71,11 @@ class Exchange:
     @property
     def urgency(self) -> tuple[bool, int]:
         return self._delivered, self._size
+
+    def progress(self) -> Progress | None:
+        # A stream's notes say how its first events were spelt only once those have been sent.
+        begun = self._delivered or self._reply is None
+        return Progress(self._head, self._body, self._notes) if self._notes and begun else None
 
     async def run(self, receive: Receive, send: Send) -> None:
         watching = None
@@ -133,11 +149,14 @@ class Exchange:
         self._upstream, self._paused, self._reply = upstream, False, None
         self._withheld = bytearray()
         self._notes = self._notes or bytearray()  # if they were lost, nothing was delivered
-        logged = self._sent_head is not None
-        self._id = upstream.client.open(self, self._head, self._body, bytes(self._notes), logged)
+        client, logged = upstream.client, self._sent_head is not None
+        self._id = self.standby.promote(client, self, self._notes) or client.open(
+            self, self._head, self._body, bytes(self._notes), logged
+        )
 
     def _get_off(self) -> None:
         self._switch.leave(self)
+        self.standby.drop()
         if self._upstream is not None:
             self._upstream.client.cancel(self._id)
             self._upstream = None
@@ -155,6 +174,9 @@ class Exchange:
                 self._hear_head(frame)
             case Notes():
                 self._keep(frame.notes)
+            case Declined() if self._upstream is not None:
+                self._upstream.client.cancel(self._id)
+                self.board(self._upstream)
             case Close():
                 asyncio.get_running_loop().call_later(DEATH_NOTICE, self._broken, self._upstream)
 
@@ -226,6 +248,8 @@ class Exchange:
             self._notes += b"," + notes if self._notes else notes
             if not self._charge(len(notes) + 1) or len(self._notes) > MAX_NOTES:
                 self._notes = None
+        if self._notes is None:
+            self.standby.drop()
 
     def lost(self) -> None:
         assert self._upstream is not None

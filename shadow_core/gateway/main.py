@@ -16,6 +16,7 @@ from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
 from shadow_core.base.processes import background
 from shadow_core.base.settings import Listen
+from shadow_core.gateway import standbys
 from shadow_core.gateway.app import Gateway
 from shadow_core.gateway.switch import Switch
 from shadow_core.protocol import records
@@ -90,11 +91,12 @@ async def serve(args: argparse.Namespace) -> int:
     processes.on_stop(stops.put_nowait)
     assert spec.options.dir is not None
     folder, listen = Folder(spec.options.dir), spec.listen
-    switch = Switch(folder, spec.options.hold_timeout, listen, args.only)
+    switch = Switch(folder, spec, args.only)
     gateway = Gateway(switch, listen)
     server = _Server(gateway, listen)
     await switch.roster.meet()
     background(switch.roster.run())
+    background(standbys.keep_up(switch.passengers, switch.shadow))
     if args.only:
         serving = asyncio.create_task(_serve_one_engine(server, switch, folder, listen))
     else:

@@ -63,12 +63,14 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         roster, counts = self._switch.roster, self._switch.counts
         past = roster.history
+        followed = sum(passenger.standby.exists for passenger in self._switch.passengers())
         kept = past.recent[-1].cached_tokens if past.recent else 0
         for name, text, value in (
             ("active", "Whether an engine serves.", bool(roster.with_role("active"))),
             ("armed", "Whether a shadow is parked.", bool(roster.with_role("shadow"))),
             ("has_served", "Whether an engine has ever served.", past.revision > 0),
             ("requests_waiting", "Requests being held now.", len(self._switch.held)),
+            ("standbys", "Open requests that the shadow is following.", followed),
             ("cache_kept_tokens", "Tokens kept by the last failover.", kept),
         ):
             yield GaugeMetricFamily(f"shadow_engine_{name}", text, value)

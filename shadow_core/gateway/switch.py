@@ -8,7 +8,8 @@ from typing import Literal, Protocol
 from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
 from shadow_core.base.processes import background
-from shadow_core.base.settings import Listen
+from shadow_core.base.settings import Spec
+from shadow_core.gateway import standbys
 from shadow_core.gateway.failures import Failure, unavailable
 from shadow_core.monitoring.roster import Roster
 from shadow_core.protocol.control import Carried, Leaving, Released, State, Watch
@@ -34,7 +35,7 @@ class Upstream:
         self.passengers: set[Passenger] = set()
 
 
-class Passenger(Protocol):
+class Passenger(standbys.Followed, Protocol):
     """A request, as the switch sees it."""
 
     outcome: Outcome | None  # at the last takeover that it met
@@ -57,12 +58,11 @@ class Passenger(Protocol):
 
 
 class Switch:
-    def __init__(
-        self, folder: Folder, hold_timeout: float, listen: Listen, only: str | None
-    ) -> None:
+    def __init__(self, folder: Folder, spec: Spec, only: str | None) -> None:
         """`only` ties the switch to one engine, whose end is then final."""
-        self._folder, self._hold_timeout, self._only = folder, hold_timeout, only
-        address = None if only else listen.without_secrets()
+        self._folder, self._hold_timeout, self._only = folder, spec.options.hold_timeout, only
+        self._supervised = bool(spec.command) and not spec.options.join  # its engines are replaced
+        address = None if only else spec.listen.without_secrets()
         self.roster = Roster(folder, self._hear, Watch(is_gateway=True, address=address))
         self._upstreams: dict[str, Upstream] = {}
         self.state: State | None = None  # of the engine that serves, or that last did
@@ -81,12 +81,24 @@ class Switch:
         usable = self._active is not None and self._active.connected
         return self._active if usable and not draining and not self._released else None
 
+    def passengers(self) -> set[Passenger]:
+        return self._active.passengers if self._active else set()
+
+    def shadow(self) -> EngineClient | None:
+        """The parked engine that takes standbys."""
+        for state in self.roster.with_role("shadow"):
+            upstream = self._upstreams.get(state.id)
+            if upstream is not None and upstream.connected:
+                return upstream.client
+        return None
+
     def admit(self, passenger: Passenger, timeout: float | None = None) -> None:
         """Put a new request on the active engine, now or when there is one."""
         if (upstream := self.ready()) is None:
             if self.state is None and not self.roster.history.revision:
                 return passenger.fail(unavailable("the worker is starting"))
-            if self._leaving is not None and len(self.roster.engines) == 1:
+            is_last = len(self.roster.engines) == 1 and not self._supervised
+            if self._leaving is not None and is_last:
                 return passenger.fail(unavailable("the worker is stopping"))
             if len(self.held) >= MAX_HELD:
                 message = f"no engine is serving, and {MAX_HELD} requests are already held"
@@ -188,13 +200,9 @@ class Switch:
             return leaving.how == "drain" or passenger.fragile or (patient and passenger.unanswered)
 
         loop = asyncio.get_running_loop()
-        earlier = set(self._active.passengers if self._active else ())
+        earlier = set(self.passengers())
         give_up = loop.time() + QUIET_WAIT
-        while (
-            self._leaving == leaving
-            and self._active
-            and any(map(needs_it, self._active.passengers))
-        ):
+        while self._leaving == leaving and any(map(needs_it, self.passengers())):
             await asyncio.sleep(0.002)
         if self._leaving == leaving:
             self._released = True

@@ -6,6 +6,7 @@ from contextlib import suppress
 from shadow_core.base.asgi import Event, Receive, Send
 from shadow_core.gateway import failures
 from shadow_core.gateway.failures import Failure
+from shadow_core.gateway.standbys import Standby
 from shadow_core.gateway.switch import Outcome, Switch, Upstream
 from shadow_core.protocol.tunnel import Close, Frame, Pause, RequestHead, SocketEvent
 
@@ -17,12 +18,16 @@ class Relay:
     fragile, unanswered, urgency = True, False, (False, 0)
 
     def __init__(self, head: RequestHead, switch: Switch) -> None:
+        self.standby = Standby()
         self._head, self._switch = head, switch
         self._upstream: Upstream | None = None
         self._id, self._paused = 0, False
         self._unsent: asyncio.Queue[Event | Failure | None] = asyncio.Queue()
         self._engine_has_room = asyncio.Event()
         self.outcome: Outcome | None = None
+
+    def progress(self) -> None:
+        return None
 
     async def run(self, receive: Receive, send: Send) -> None:
         if self._unsent.empty():  # or it has been refused already

@@ -14,12 +14,14 @@ from shadow_core.in_engine.hooks import Hook, Original
 FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _PREFIX = "shadow-engine-metrics-"
 
-_made: weakref.WeakSet[Any] = weakref.WeakSet()
+_counts: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def _note(original: Original, metric: Any, *args: Any, **kwargs: Any) -> None:
     original(metric, *args, **kwargs)
-    _made.add(metric)
+    if {"Counter", "Histogram", "Summary"} & {kind.__name__ for kind in type(metric).__mro__}:
+        fields = (field if isinstance(field, list) else [field] for field in vars(metric).values())
+        _counts[metric] = [v for field in fields for v in field if hasattr(v, "set_exemplar")]
 
 
 HOOK = Hook(
@@ -27,14 +29,12 @@ HOOK = Hook(
 )
 
 
-def forget_checks() -> None:
+def forget() -> None:
     """Zero all that this process has counted. Gauges say how things stand, and are left."""
-    for metric in list(_made):
-        if {"Counter", "Histogram", "Summary"} & {kind.__name__ for kind in type(metric).__mro__}:
-            for field in vars(metric).values():
-                for value in field if isinstance(field, list) else [field]:
-                    if hasattr(value, "set_exemplar"):
-                        value.set(0.0)
+    for values in list(_counts.values()):
+        for value in values:
+            if value.get():
+                value.set(0.0)
 
 
 def keep_apart(needed: bool = False) -> None:

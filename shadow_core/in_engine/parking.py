@@ -2,8 +2,10 @@
 
 import mmap
 import queue
+import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 from shadow_core.in_engine.keeper_link import KeeperLink, get_ready
@@ -41,13 +43,20 @@ class Cache(Protocol):
 class Parking:
     """The plugin calls `turn` on each pass of the engine's loop, which `wake` must cause.
 
-    While parked, `turn` does not return, so nothing can be scheduled onto shared pages.
+    While parked, `turn` does not return, so nothing can be scheduled onto shared pages. It calls
+    `attend`, if there is one, which may wait for work for the given time unless `wake` is called.
     """
 
     def __init__(
-        self, link: KeeperLink, cache: Cache, wake: Callable[[], None], on_gpu: bool
+        self,
+        link: KeeperLink,
+        cache: Cache,
+        wake: Callable[[], None],
+        on_gpu: bool,
+        attend: Callable[[float], None] | None = None,
     ) -> None:
-        self._link, self._cache = link, cache
+        self._link, self._cache, self._attend = link, cache, attend
+        self._follow_at = 0.0
         self._per_token = SECONDS_PER_TOKEN[on_gpu]
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._journal: Journal | None = None
@@ -61,7 +70,8 @@ class Parking:
 
         def dispatch(order: Callable[[], None]) -> None:
             self._orders.put(order)
-            rouse()
+            if attend or not self._parked:
+                wake()
 
         link.on_tick = rouse
         link.offer(orders.Halt, self._halt, dispatch)
@@ -78,10 +88,14 @@ class Parking:
         was_parked = False
         while self._parked or not self._orders.empty():
             was_parked |= self._parked
-            try:
-                self._orders.get(timeout=TICK)()
-            except queue.Empty:
+            if self._attend is not None and self._orders.empty():
+                self._attend(TICK)
+            else:
+                with suppress(queue.Empty):
+                    self._orders.get(timeout=TICK)()
+            if self._parked and self._orders.empty() and time.monotonic() > self._follow_at:
                 self._follow()  # so that a takeover has only the last moment's changes to apply
+                self._follow_at = time.monotonic() + 0.9 * TICK
             self.allow()
         return was_parked
 

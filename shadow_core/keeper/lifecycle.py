@@ -43,6 +43,7 @@ class Lifecycle:
         self.memory: dict[str, int] = {}
         self.lineage = ""
         self._quarantined = False
+        self._inherited: dict[str, str] = {}
         self._phase_ends: dict[str, float] = {}
 
     async def park(self) -> None:
@@ -106,6 +107,12 @@ class Lifecycle:
         held = await self._order(orders.ParkMemory(answer))
         self.memory = {key: sum(rank[key] for rank in held) for key in held[0]}
 
+    async def inherit(self, history: History) -> None:
+        if history.lineage == self.lineage and history.choices != self._inherited:
+            choices = dict(history.choices)
+            await self._order(orders.Inherit(choices))
+            self._inherited = choices
+
     async def pass_fence(self, elected: float) -> None:
         self._phase_ends["election"] = elected
         async with asyncio.timeout(WAKE_DEADLINE):
@@ -114,8 +121,7 @@ class Lifecycle:
 
     async def take_over(self, history: History) -> Failover | None:
         """Make the engine able to serve. Returns the failover's record, unless it is the first."""
-        if history.choices:
-            await self._order(orders.Inherit(history.choices))
+        await self.inherit(history)
         kept = await self._wake(history)
         self._phase_ends["kv"] = time.monotonic()
         await self._replay(history.changes)

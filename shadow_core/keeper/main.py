@@ -121,14 +121,15 @@ class Keeper:
         self._start_lock.give_up()
         self._become("shadow")
         log.info("armed after %.1f s", time.monotonic() - self._started)
-        witnessing = background(self._keep_witnessing())
+        informing = background(self._keep_informed())
         try:
             return await won
         finally:
-            witnessing.cancel()
+            informing.cancel()
 
-    async def _keep_witnessing(self) -> None:
+    async def _keep_informed(self) -> None:
         while True:
+            await self._lifecycle.inherit(self._roster.history)
             await asyncio.sleep(PARKED_SCAN_INTERVAL)
             await self._fence.witness()
 
@@ -251,7 +252,7 @@ class Keeper:
             case messages.TakeTurn():
                 process.device = message.device
                 self._spawn(self._give_turn(process, message))
-            case messages.Chose():
+            case messages.Chose() if self._serve_lock.is_held:
                 self._history.chose(message)
             case messages.SaveChange():
                 self._history.change(message)

@@ -63,6 +63,7 @@ class EngineClient:
         self.closed = False
         self._on_close = on_close
         self._receivers: dict[int, Receiver] = {}
+        self._unsent: set[int] = set()
         self._ids = itertools.count(1)
 
     async def connect(self, folder: Folder, engine: str) -> Self:
@@ -76,10 +77,12 @@ class EngineClient:
         body: Sequence[bytes],
         notes: bytes | None,
         logged: bool,
+        standby: bool = False,
     ) -> int:
         """Begin a request, and return its id. It is open until it is whole or cancelled."""
         id = next(self._ids)
         self._receivers[id] = receiver
+        self._unsent.add(id)
 
         def frames() -> Iterator[Frame]:
             for number, part in enumerate(body or [b""], 1):
@@ -89,13 +92,22 @@ class EngineClient:
                 yield (
                     Body(id, part, more)
                     if number > 1
-                    else Open(id, head, part, more, notes, logged)
+                    else Open(id, head, part, more, notes, logged, standby)
                 )
+            self._unsent.discard(id)
 
         self.tunnel.feed(frames())
         return id
 
+    def has_sent(self, id: int) -> bool:
+        """Whether the whole request is ahead of any frame that is sent now."""
+        return id not in self._unsent
+
+    def hand_over(self, id: int, receiver: Receiver) -> None:
+        self._receivers[id] = receiver
+
     def cancel(self, id: int) -> None:
+        self._unsent.discard(id)
         if self._receivers.pop(id, None) is not None:
             self.tunnel.send(Close(id))
 
@@ -116,6 +128,7 @@ class EngineClient:
         if (receiver := self._receivers.get(frame.id)) is not None:
             if type(frame) is Body and not frame.more:
                 del self._receivers[frame.id]
+                self._unsent.discard(frame.id)
             receiver.hear(frame)
 
     def _lose(self) -> None:

@@ -55,6 +55,18 @@ class Open(_Frame):
     more: bool
     notes: bytes | None  # None asks for no notes, and b"" begins an answer
     logged: bool  # an earlier engine has it in its access log, or it is our own
+    standby: bool = False  # another engine is answering it, and its notes are to be followed
+
+
+class Follow(_Frame):
+    """More notes for a standby. A promoted one goes on from them, as the real request."""
+
+    notes: bytes
+    promoted: bool
+
+
+class Declined(_Frame):
+    """A standby has ended. This may cross its promotion, which then has had no effect."""
 
 
 class Head(_Frame):
@@ -91,7 +103,7 @@ class Close(_Frame):
     """To an engine: the client has left. From one: it broke the response off."""
 
 
-Frame = Open | Head | Body | Notes | SocketEvent | Pause | Close
+Frame = Open | Follow | Declined | Head | Body | Notes | SocketEvent | Pause | Close
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[Frame]).decode

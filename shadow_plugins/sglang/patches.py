@@ -39,7 +39,7 @@ def table() -> list[Hook]:
         ),
         Hook("sglang.srt.server_args:ServerArgs.resolve_once", hub.downloading, optional=True),
         Hook(f"{_MANAGER}.__init__", hub.downloading),
-        frontend.hook(server.ROUTES),
+        *frontend.hooks(server.ROUTES),
         Hook(
             "sglang.srt.entrypoints.http_server:_freeze_gc_after_server_warmup",
             versions.skip_freezing,

@@ -31,7 +31,7 @@ def run_loop(original: Original, scheduler: Any) -> None:
             worker.rank.agree("KV layout", reason or worker.layout(scheduler))
             if reason is None:
                 link.before_parking(_check_journal_hooks)
-        link.before_parking(metrics.forget_checks)
+        link.before_parking(metrics.forget)
         resume.overlapped = versions.before_1_0() and scheduler.enable_overlap
         # This reaches the detokeniser, which runs no code of ours and would stall a takeover.
         scheduler.handle_freeze_gc(FreezeGCReq())

@@ -35,8 +35,10 @@ def read_options(original: Original, cls: Any, args: argparse.Namespace) -> Any:
         folders += [str(lora).rpartition("=")[2] for lora in args.lora_paths or ()]
         options = {"served_model_name": args.served_model_name}
         identity.check(link, identity.describe(options, snapshot.named_files(args), folders))
+        if args.enable_trace:
+            frontend.refuse_standbys("tracing")
         metrics.keep_apart(needed=args.enable_metrics)
-        link.before_parking(metrics.forget_checks)
+        link.before_parking(metrics.forget)
         # The public address and its TLS are the gateway's, and the keeper does the warm-up.
         args.skip_server_warmup, args.enable_ssl_refresh = True, False
         args.ssl_keyfile = args.ssl_certfile = args.ssl_ca_certs = args.ssl_keyfile_password = None

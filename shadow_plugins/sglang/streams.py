@@ -5,7 +5,7 @@ A step notes what is new in one.
 """
 
 import copy
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from contextvars import ContextVar
 from typing import Any
@@ -96,8 +96,8 @@ class Call:
     def sequence(self, index: int) -> Sequence:
         return self.sequences.get(index) or self.sequences.setdefault(index, Sequence(index))
 
-    def replay(self, exact: bool) -> Iterator[Output]:
-        for steps in self.record.past(self.number, merge=True):
+    async def replay(self, exact: bool) -> AsyncIterator[Output]:
+        async for steps in self.record.replay(self.number, merge=True):
             for step in steps:
                 (sequence := self.sequence(step["index"])).apply(step)
                 if exact:
@@ -132,7 +132,7 @@ class Call:
         _calling.set(self)
         try:
             async with aclosing(source):
-                for output in self.replay(exact):
+                async for output in self.replay(exact):
                     yield output, None
                 async for output in source:
                     if not self.request.stream:

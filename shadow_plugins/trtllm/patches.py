@@ -31,7 +31,7 @@ def table() -> list[Hook]:
     return [
         *COMMAND_LINE,
         # The HTTP server.
-        frontend.hook(server.ROUTES),
+        *frontend.hooks(server.ROUTES),
         metrics.HOOK,
         # The worker.
         Hook("tensorrt_llm.executor.base_worker:BaseWorker.setup_engine", guarded, ("self",)),

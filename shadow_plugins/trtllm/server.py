@@ -22,5 +22,5 @@ def serve_privately(original: Original, call: inspect.BoundArguments) -> Any:
         if template := call.arguments.get("chat_template"):
             call.arguments["chat_template"] = snapshot.copy_of(template)
         metrics.keep_apart()
-        link.before_parking(metrics.forget_checks)
+        link.before_parking(metrics.forget)
         return original(*call.args, **call.kwargs)

@@ -9,6 +9,8 @@ _POOL = "vllm.v1.core.block_pool:BlockPool"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _LOADERS = "vllm.model_executor.model_loader"
 _OUTPUTS = "vllm.v1.engine.output_processor"
+_COLLECTOR = f"{_OUTPUTS}:RequestOutputCollector"
+_CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
 
 # Without the flag there are only these, and nothing that `table` imports is loaded.
 COMMAND_LINE = [
@@ -22,6 +24,7 @@ def table() -> list[Hook]:
     from shadow_core.in_engine.keeper_link import guarded
     from shadow_core.in_engine.streams import frontend
     from shadow_plugins.vllm import resume, scheduler, server, streams, worker
+    from shadow_plugins.vllm.replay import Replay, abort
 
     return [
         *COMMAND_LINE,
@@ -35,7 +38,7 @@ def table() -> list[Hook]:
         ),
         metrics.HOOK,
         Hook("vllm.entrypoints.cli.serve:run_server", server.run_server),
-        frontend.hook(server.ROUTES),
+        *frontend.hooks(server.ROUTES),
         Hook("vllm.renderers.base:BaseRenderer.__init__", streams.make_renderer),
         Hook(versions.TOKENIZE, streams.tokenize, fires=False, one_object=True),
         Hook("vllm.v1.engine.async_llm:AsyncLLM.generate", streams.generate, fires=False),
@@ -46,18 +49,16 @@ def table() -> list[Hook]:
             fires=False,
             optional=True,
         ),
-        Hook("vllm.v1.engine.core_client:AsyncMPClient.add_request_async", streams.submit),
+        Hook(f"{_CLIENT}.add_request_async", streams.submit),
         Hook(
             f"{_OUTPUTS}:OutputProcessor.process_outputs",
             streams.record,
             ("self", "engine_core_outputs"),
         ),
         Hook(f"{_OUTPUTS}:OutputProcessor.propagate_error", server.propagate_error, fires=False),
-        Hook(
-            f"{_OUTPUTS}:RequestOutputCollector.get_nowait",
-            streams.replayed_first,
-            one_object=True,
-        ),
+        Hook(f"{_COLLECTOR}.get_nowait", Replay.take_now, fires=False, one_object=True),
+        Hook(f"{_COLLECTOR}.get", Replay.take, fires=False, one_object=True),
+        Hook(f"{_CLIENT}.abort_requests_async", abort, ("self", "request_ids"), fires=False),
         # The engine core.
         Hook(f"{_CORE}:EngineCore._initialize_kv_caches", guarded),
         Hook(f"{_CORE}:EngineCoreProc.run_busy_loop", scheduler.run_loop),

@@ -25,22 +25,39 @@ def restore_request(original: Original, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def extend(scheduler: Any, request: Any, tokens: list[int]) -> None:
+    """More tokens from elsewhere, for a request that the scheduler has not been given yet."""
+    request.sampling_params.extra_args[TOKENS] += tokens
+    if request.use_structured_output:
+        _advance_grammar(scheduler, request)
+    else:
+        request.append_output_token_ids(tokens)
+
+
+def _advance_grammar(scheduler: Any, request: Any) -> bool:
+    """Once compiled, take it through the tokens as the scheduler first did. False on failure."""
+    structured = request.structured_output_request
+    if structured.grammar is None or isinstance(structured.grammar, Exception):
+        return True
+    extra, manager = request.sampling_params.extra_args or {}, scheduler.structured_output_manager
+    try:
+        for token in extra.get(TOKENS, ())[request.num_output_tokens :]:
+            if not versions.advance_grammar(manager, request, token):
+                raise ValueError("its grammar rejects the tokens from before the takeover")
+    except Exception as error:
+        log.error("request %s cannot be continued: %r", request.request_id, error)
+        # vLLM fails a request whose grammar did not compile, and no other with it.
+        structured.grammar = error
+        return False
+    return True
+
+
 def restore_grammar(original: Original, scheduler: Any, request: Any) -> Any:
-    """Once its grammar is compiled, take it through the tokens as the scheduler first did."""
     blocked = request.status
     ready = original(scheduler, request)
-    if ready and request.use_structured_output and not request.num_output_tokens:
-        try:
-            for token in _tokens(request.sampling_params):
-                if not versions.advance_grammar(
-                    scheduler.structured_output_manager, request, token
-                ):
-                    raise ValueError("its grammar rejects the tokens from before the takeover")
-        except Exception as error:
-            log.error("request %s cannot be continued: %r", request.request_id, error)
-            # vLLM fails a request whose grammar did not compile, and no other with it.
-            request.structured_output_request.grammar, request.status = error, blocked
-            return original(scheduler, request)
+    if ready and request.use_structured_output and not _advance_grammar(scheduler, request):
+        request.status = blocked
+        return original(scheduler, request)
     return ready
 
 

@@ -1,13 +1,16 @@
 """The engine core's loop, and what its scheduler does to the block pool."""
 
+import functools
+import queue
 import time
+from contextlib import suppress
 from typing import Any
 
 from shadow_core.in_engine import keeper_link, plugin
 from shadow_core.in_engine.choices import Choices
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.parking import CONTROL_ALLOWANCE, Parking
-from shadow_plugins.vllm import versions
+from shadow_plugins.vllm import standbys, versions
 from shadow_plugins.vllm.cache import BlockCache
 
 IN_STEP_FOR = 0.3  # seconds after a takeover
@@ -34,21 +37,24 @@ _cache: BlockCache | None = None
 _choices: Choices
 _overlap: Overlap
 _parking: Parking
+_standbys: standbys.Waiting
+_postponed: list[Any] = []  # messages that came while the engine was parked
 
 
 def run_loop(original: Original, core: Any) -> None:
-    global _cache, _choices, _overlap, _parking
+    global _cache, _choices, _overlap, _parking, _standbys
     from vllm.v1.engine import EngineCoreRequestType
 
     link = keeper_link.connect()
     with link.guard():
         _cache, _overlap = BlockCache(core), Overlap(core)
-        _choices = Choices(link)
+        _choices, _standbys = Choices(link), standbys.Waiting(core)
         if link.kv == "shared" and core.scheduler.kv_cache_config.kv_cache_groups:
             link.before_parking(_check_journal_hooks)
         wakeup = (EngineCoreRequestType.WAKEUP, None)
         on_gpu = core.vllm_config.device_config.device_type == "cuda"
-        _parking = Parking(link, _cache, lambda: core.input_queue.put_nowait(wakeup), on_gpu)
+        wake = functools.partial(core.input_queue.put_nowait, wakeup)
+        _parking = Parking(link, _cache, wake, on_gpu, functools.partial(_attend_parked, core))
         original(core)
 
 
@@ -68,17 +74,33 @@ def choose_grammar_backend(original: Original, manager: Any, request: Any) -> No
     if request.use_structured_output and versions.is_choosing_grammar_backend(manager):
         wanted = request.sampling_params.structured_outputs
         if wanted._backend_was_auto:
-            wanted._backend = _choices.first("grammar backend", wanted._backend)
+            is_known = standbys.is_standby(request)  # the active engine has used a grammar
+            wanted._backend = _choices.first("grammar backend", wanted._backend, is_known)
     original(manager, request)
 
 
+def _attend_parked(core: Any, seconds: float) -> None:
+    with suppress(queue.Empty):
+        kind, message = core.input_queue.get(timeout=seconds)
+        if kind.name != "WAKEUP" and not _standbys.take(_postpone, kind, message):
+            _postpone(core, kind, message)
+
+
+def _postpone(*message: Any) -> None:
+    _postponed.append(message)
+
+
 def handle_request(original: Original, core: Any, kind: Any, request: Any) -> None:
-    if kind.name == "UTILITY":
-        _parking.allow(CONTROL_ALLOWANCE)
-    original(core, kind, request)
+    is_control = False
+    if not _standbys.take(original, kind, request):
+        if is_control := kind.name == "UTILITY":
+            _parking.allow(CONTROL_ALLOWANCE)
+        original(core, kind, request)
     # With requests running, only a finished step is progress.
-    if _parking.turn(progressed=kind.name == "UTILITY" or not core.scheduler.running):
+    if _parking.turn(progressed=is_control or not core.scheduler.running):
         _overlap.suspend()
+        while _postponed:
+            original(*_postponed.pop(0))
 
 
 def schedule(original: Original, *args: Any, **kwargs: Any) -> Any:

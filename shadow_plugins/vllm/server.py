@@ -36,8 +36,10 @@ def prepare(args: argparse.Namespace) -> None:
         folders += [args.generation_config, *(lora.path for lora in args.lora_modules or ())]
         options = {"served_model_name": args.served_model_name}
         identity.check(link, identity.describe(options, snapshot.named_files(args), folders))
+        if args.middleware or args.otlp_traces_endpoint:
+            frontend.refuse_standbys("--middleware" if args.middleware else "tracing")
         metrics.keep_apart()
-        link.before_parking(metrics.forget_checks)
+        link.before_parking(metrics.forget)
 
 
 async def run_server(original: Original, args: argparse.Namespace, **options: Any) -> None:

@@ -19,7 +19,7 @@ requests = client.Counter("requests", "", ["route"]).labels("/")
 waits = client.Histogram("waits", "", buckets=[1])
 client.Gauge("blocks", "", multiprocess_mode="sum").set(7)
 requests.inc(6), waits.observe(0.5)
-metrics.forget_checks()
+metrics.forget()
 requests.inc()
 registry = client.REGISTRY
 if sys.argv[1:]:

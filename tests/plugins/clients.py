@@ -8,7 +8,7 @@ import signal
 import openai
 
 from tests.cuts import cut_everywhere
-from tests.harness import request
+from tests.harness import request, wait_for
 from tests.plugins.kinds import assemble, assert_same
 from tests.plugins.setups import AUTH, CHAT_MODEL, KEY, PATIENCE
 
@@ -54,7 +54,7 @@ def ask_all(url, bodies, interrupt=None):
             streams = [seen for (_, stream), seen in events.items() if stream]
             while not asked.done() and (streams.count([]) > 3 or len(events["plain", True]) < 6):
                 await asyncio.sleep(0.01)
-            interrupt()
+            await asyncio.to_thread(interrupt)
         await asked
         return events
 
@@ -64,8 +64,13 @@ def ask_all(url, bodies, interrupt=None):
 def ask_all_through_a_kill(worker, bodies, pid):
     first_tokens = {key: body | {"max_tokens": 1, "min_tokens": 0} for key, body in bodies.items()}
     ask_all(worker.url, first_tokens)  # compiles the grammars, so that all requests begin together
+
+    def kill():
+        wait_for(lambda: worker.metrics()["shadow_engine_standbys"] >= len(bodies) // 3)
+        os.kill(pid, signal.SIGKILL)
+
     with worker.slowed():
-        return ask_all(worker.url, bodies, lambda: os.kill(pid, signal.SIGKILL))
+        return ask_all(worker.url, bodies, kill)
 
 
 def assert_a_kill_changes_no_answer(worker, bodies, victim):

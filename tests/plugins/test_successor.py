@@ -1,13 +1,11 @@
 """A successor is the same server as the engine before it, and no one request can end it."""
 
-import asyncio
 import json
 import shutil
 
 import pytest
 
-from shadow_core.base.folder import Folder
-from shadow_core.protocol.engine_client import EngineClient, json_request
+from tests.cuts import ask_directly
 from tests.harness import Stream, request, wait_for
 from tests.plugins import setups, tiny_model
 from tests.plugins.kinds import COMMON, STORY
@@ -23,17 +21,7 @@ QUARTERS = {
 
 
 def directly(worker, engine, route, body=None, notes=b""):
-    """One engine's reply, with no gateway between."""
-
-    async def ask():
-        client = await EngineClient().connect(Folder(worker.folder), engine["id"])
-        data = body and json.dumps(body).encode()
-        try:
-            return await client.fetch(json_request(route, data, KEY), data or b"", notes)
-        finally:
-            client.tunnel.close()
-
-    return asyncio.run(ask())
+    return ask_directly(worker, engine, route, body, KEY, notes)
 
 
 def counted(metrics):

@@ -32,6 +32,7 @@ ROUTES = frontend.Routes(
 class Server:
     def __init__(self, args):
         self.args, self.queues, self.ids, self.adapters = args, {}, itertools.count(), set()
+        self.followed = 0  # tokens that standbys have taken in
 
     async def listen_to_scheduler(self, reader):
         while line := await reader.readline():
@@ -54,10 +55,12 @@ class Server:
     async def outputs(self, record, choice, body):
         """Yields (tokens so far, new tokens, cached), and the steps behind them."""
         generated, replays = [], record and self.args["resume_fails_with"] != "restart"
-        for steps in record.past(choice, merge=body.get("merge", True)) if replays else ():
-            new = [token for step in steps for token in step["tokens"]]
-            generated += new
-            yield (len(generated), new, 0), None
+        if replays:
+            async for steps in record.replay(choice, merge=body.get("merge", True)):
+                new = [token for step in steps for token in step["tokens"]]
+                generated += new
+                self.followed += len(new) * record.is_standby
+                yield (len(generated), new, 0), None
         live = self.tokens(body["prompt"], choice, list(generated), body["max_tokens"])
         try:
             async for token, cached in live:
@@ -71,8 +74,10 @@ class Server:
         key = self.args["api_key"]
         if key and request.headers.get("Authorization") != f"Bearer {key}":
             return JSONResponse({"error": "Unauthorized"}, 401)
+        if "adapter" in body and body["adapter"] not in self.adapters:
+            return JSONResponse({"error": "no such adapter"}, 404)
         how = self.args["resume_fails_with"]
-        if how in ("status", "event") and record and record.past(0, merge=True):
+        if how in ("status", "event") and record and record.continues:
             if how == "status":
                 return JSONResponse({"error": "no replay"}, 500)
             event = 'data: {"error": "no replay"}\n\n'
@@ -152,7 +157,8 @@ class Server:
         return Response()
 
     async def state(self, request):
-        return JSONResponse({"running": len(self.queues), "adapters": sorted(self.adapters)})
+        state = {"running": len(self.queues), "adapters": sorted(self.adapters)}
+        return JSONResponse(state | {"followed": self.followed, "tasks": len(asyncio.all_tasks())})
 
     async def echo(self, request):
         seen = {
@@ -209,7 +215,7 @@ class Server:
 
 
 def main(args):
-    hooks = [frontend.hook(ROUTES), *shared_files.HOOKS]
+    hooks = [*frontend.hooks(ROUTES), *shared_files.HOOKS]
     hooks += [Hook(target, lambda original: original()) for target in args["hook"]]
     keeper_link.install(Hooks("shadow-engine", [], hooks))
     asyncio.run(Server(args).serve())

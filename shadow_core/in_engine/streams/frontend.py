@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import logging
 import socket
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from typing import Any
 from shadow_core.base import asgi
 from shadow_core.base.asgi import App, Event, Receive, Scope, Send
 from shadow_core.base.errors import error_body
+from shadow_core.base.logs import log
+from shadow_core.in_engine import metrics
 from shadow_core.in_engine.hooks import Hook, Original
 from shadow_core.in_engine.keeper_link import KeeperLink, connect, get_ready
 from shadow_core.in_engine.streams import marks, transcript
@@ -24,6 +27,7 @@ from shadow_core.protocol import engine as messages
 NOTE_INTERVAL = 0.2  # for responses that are not streamed
 
 _tasks: list[asyncio.Task[None]] = []
+_takes_standbys = True
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,8 @@ def _inner(app: App) -> App:
             elif record.send is None:
                 await send(event)
             elif (data := event.get("body", b"")).startswith(b":"):  # a keep-alive
-                await record.send(data + marks.mark(b""))
+                if not record.is_standby:
+                    await record.send(data + marks.mark(b""))
             else:
                 record.add_event(data)
                 if not event.get("more_body"):
@@ -106,6 +111,8 @@ class _Outer:
             message = f"{route} is not available with a shadow engine: a takeover would undo it"
             headers = [(b"content-type", b"application/json")]
             await asgi.respond(send, 409, headers, error_body(409, message))
+        elif request.is_standby and not (_takes_standbys and route in self._routes.continued):
+            request.decline()
         elif route in self._routes.continued and request.notes is not None:
             await self._continue(request, scope, receive, send)
         elif route in self._routes.replayed and self.serving:
@@ -127,7 +134,8 @@ class _Outer:
         await self._app(scope, _starting_with(body, receive), noting)
 
     async def _continue(self, request: Request, scope: Scope, receive: Receive, send: Send) -> None:
-        record = Transcript(scope, request.notes or b"", self._readmission)
+        record = Transcript(scope, request.notes or b"", self._readmission, request.is_standby)
+        request.transcript, record.on_waiting = record, request.settle
         transcript.current.set(record)
         loop = asyncio.get_running_loop()
 
@@ -147,10 +155,26 @@ class _Outer:
             timer.cancel()
 
 
-def hook(routes: Routes) -> Hook:
+def refuse_standbys(because: str) -> None:
+    """For an engine in which a request has effects that must not come twice."""
+    global _takes_standbys
+    _takes_standbys = False
+    log.info("with %s, streams are replayed only after a death, so they pause for longer", because)
+
+
+def _log_unless_standby(original: Original, logger: Any, entry: logging.LogRecord) -> None:
+    record = transcript.current.get()
+    if record is None or not record.is_standby or entry.levelno >= logging.ERROR:
+        original(logger, entry)
+
+
+def hooks(routes: Routes) -> list[Hook]:
     """All our engines serve with uvicorn."""
     wrapper = functools.partial(_start_server, routes)
-    return Hook("uvicorn.server:Server.startup", wrapper, ("self", "sockets"))
+    return [
+        Hook("uvicorn.server:Server.startup", wrapper, ("self", "sockets")),
+        Hook("logging:Logger.handle", _log_unless_standby, ("self", "record"), fires=False),
+    ]
 
 
 async def _start_server(
@@ -178,6 +202,7 @@ async def _start_server(
         return True
 
     def open_to_clients(_: messages.Serve) -> None:
+        metrics.forget()  # the standbys that came and went
         app.serving = True
 
     _tasks.append(asyncio.create_task(serve()))

@@ -8,10 +8,13 @@ from urllib.parse import quote
 
 from shadow_core.base.asgi import App, Event, Headers, Scope
 from shadow_core.in_engine.streams import marks
+from shadow_core.in_engine.streams.transcript import Transcript
 from shadow_core.protocol.tunnel import (
     PART,
     Body,
     Close,
+    Declined,
+    Follow,
     Frame,
     Head,
     Notes,
@@ -28,7 +31,10 @@ _errors, _accesses = logging.getLogger("uvicorn.error"), logging.getLogger("uvic
 
 
 class Request:
-    """It does for the application what uvicorn does for a connection of its own."""
+    """It does for the application what uvicorn does for a connection of its own.
+
+    A standby says nothing until it is promoted. If it has something to say sooner, it is declined.
+    """
 
     def __init__(self, tunnel: Tunnel, opened: Open, server: Any) -> None:
         self._tunnel, self._id, self._server = tunnel, opened.id, server
@@ -39,6 +45,10 @@ class Request:
         self._resumed.set()
         self._unmarked: bytes | None = None  # on a marked response, what still lacks its mark
         self.begun = self.over = self._pausing = False
+        self.is_standby = opened.standby
+        self.transcript: Transcript | None = None
+        self._held_head: Head | None = None
+        self._running = self._settled = self._unwanted = False
         if not self._is_socket:
             self.hear(Body(self._id, opened.body, opened.more))
 
@@ -53,10 +63,48 @@ class Request:
                 self._pause_client(len(self._inbox) > MAX_UNREAD)
             case Pause():
                 (self._resumed.clear if frame.paused else self._resumed.set)()
+            case Follow():
+                self._follow(frame)
+            case Close() if self.is_standby and self._running:
+                self._unwanted = True
+                self._end_if_unwanted()
             case Close():
                 self.over = True
                 self._resumed.set()
         self._arrived.set()
+
+    def _follow(self, frame: Follow) -> None:
+        if self._unwanted:
+            return
+        if frame.promoted:
+            self.is_standby = False
+            if self._held_head is not None:
+                self._tunnel.send(self._held_head)
+        if self.transcript is not None:
+            self.transcript.follow(frame.notes, frame.promoted)
+        else:
+            self.notes = b",".join(filter(None, (self.notes, frame.notes)))
+
+    def settle(self) -> None:
+        """The standby has come to wait for notes.
+
+        Until then it is not ended, since an engine's caches may expect it to arrive.
+        """
+        self._settled = True
+        self._end_if_unwanted()
+
+    def _end_if_unwanted(self) -> None:
+        if self._unwanted and self._settled and not self.over:
+            self.over = True
+            self._arrived.set()
+            if self.transcript is not None:
+                self.transcript.abandon()
+
+    def decline(self) -> None:
+        if not self._unwanted:
+            self._tunnel.send(Declined(self._id))
+        self._unwanted = True
+        self.settle()
 
     def _pause_client(self, paused: bool) -> None:
         if paused != self._pausing:
@@ -85,13 +133,17 @@ class Request:
         return scope | {"method": head.method}
 
     async def run(self, app: App) -> None:
-        self._seen = self._scope()
+        self._seen, self._running = self._scope(), True
         try:
             await app(self._seen, self._receive, self._send)
         except (Exception, asyncio.CancelledError):
-            _errors.exception("Exception in ASGI application\n")
+            if not self.is_standby:
+                _errors.exception("Exception in ASGI application\n")
         finally:
             del self._seen[REQUEST_KEY]  # so that the body is freed at once, not by the collector
+            self.transcript = None
+        if self.is_standby:
+            return self.decline()
         if not (self.begun or self._is_socket):
             text = b"Internal Server Error"
             headers = [(b"content-type", b"text/plain; charset=utf-8")]
@@ -100,6 +152,7 @@ class Request:
             await self._send({"type": "http.response.body", "body": text})
         if not self.over:
             self._tunnel.send(Close(self._id))
+        return None
 
     async def _receive(self) -> Event:
         while not (self._inbox or self.over):
@@ -126,6 +179,8 @@ class Request:
             self._begin(
                 event["status"], [(name, value) for name, value in event.get("headers", ())]
             )
+        elif self.is_standby:
+            self.decline()
         elif self._unmarked is not None:
             self._send_marked(event.get("body", b""))
         else:
@@ -139,7 +194,11 @@ class Request:
         theirs = [header for header in headers if header[0] != marks.HEADER]
         self._unmarked = b"" if len(theirs) < len(headers) else None
         theirs = self._server.server_state.default_headers + theirs
-        self._tunnel.send(Head(self._id, status, theirs, noted=self._unmarked is not None))
+        head = Head(self._id, status, theirs, noted=self._unmarked is not None)
+        if self.is_standby:
+            self._held_head = head
+        else:
+            self._tunnel.send(head)
         if not self._logged and _accesses.hasHandlers():
             seen = self._seen
             query = seen["query_string"].decode("ascii", "backslashreplace")

@@ -43,12 +43,20 @@ def _as_note(call: int, steps: list[Step]) -> Note:
 class Transcript:
     """A *call* is one generator of engine outputs; a request may make several."""
 
-    def __init__(self, scope: dict[str, Any], notes: bytes, readmission: Readmission) -> None:
+    def __init__(
+        self, scope: dict[str, Any], notes: bytes, readmission: Readmission, standby: bool = False
+    ) -> None:
         self.scope, self._readmission = scope, readmission
         self.pin_id = True  # false where the plugin keeps ids the same by itself
         self.send: Callable[[bytes], Awaitable[None]] | None = None  # set once a stream has begun
         self.unstreamed = False  # a missing `send` does not show it: a stream may begin late
+        self.continues = bool(notes)  # an earlier engine has begun the answer
+        self.is_standby = standby  # and is still giving it, so that more notes may come
+        self.on_waiting: Callable[[], None] = lambda: None
+        self._abandoned = False
         self._past = decode(notes)
+        self._read: dict[int, int] = {}  # how many of those each call has had
+        self._watchers: list[Callable[[], None]] = []
         self._pins = next((note.fields for note in self._past if type(note) is Pins), None)
         self._resumed = self._pins is not None  # the client has had events
         self._calls = itertools.count()
@@ -57,20 +65,21 @@ class Transcript:
         self._events: list[bytes] = []
         self._notes: list[bytes] = []
         self._lost = False
-        if notes:
+        if notes and not standby:
             readmission.arrive()
 
     def new_call(self) -> int:
         return next(self._calls)
 
     def past(self, call: int, merge: bool) -> list[list[Step]]:
-        """The steps behind each output that earlier engines gave for this call.
+        """The steps behind each output that earlier engines gave for this call, each given once.
 
         `merge` joins runs of plain outputs, which is far quicker, and is exact unless something
         that reads the outputs, a tool-call parser say, depends on where they are cut.
         """
         outputs: list[list[Step]] = []
-        for plain, notes in itertools.groupby(self._past, lambda note: type(note) in (int, list)):
+        unread, self._read[call] = self._past[self._read.get(call, 0) :], len(self._past)
+        for plain, notes in itertools.groupby(unread, lambda note: type(note) in (int, list)):
             if not plain:
                 outputs.extend(n.steps for n in notes if type(n) is Steps and n.call == call)
             elif call == 0:
@@ -79,6 +88,46 @@ class Transcript:
                     runs = [list(itertools.chain.from_iterable(runs))]
                 outputs.extend([{"index": 0, "tokens": tokens}] for tokens in runs)
         return outputs
+
+    def follow(self, notes: bytes, promoted: bool) -> None:
+        self._past += decode(notes)
+        watchers = self._watchers
+        if promoted:
+            self.is_standby, self._watchers = False, []
+            self._readmission.arrive()
+        for watcher in watchers:
+            watcher()
+
+    def abandon(self) -> None:
+        """The standby is no longer wanted."""
+        self._abandoned, watchers, self._watchers = True, self._watchers, []
+        for watcher in watchers:
+            watcher()
+
+    async def wait(self, news: asyncio.Event) -> None:
+        """For an event that a watcher sets. It ends a standby that is no longer wanted."""
+        if not self._abandoned:
+            await news.wait()
+            news.clear()
+        if self._abandoned:
+            raise asyncio.CancelledError
+
+    def watch(self, callback: Callable[[], None]) -> None:
+        """Call back whenever a standby has more of a past, and last when it is promoted."""
+        if self.is_standby:
+            self._watchers.append(callback)
+            self.on_waiting()
+
+    async def replay(self, call: int, merge: bool) -> AsyncIterator[list[Step]]:
+        """All of `past`. It ends when this engine is to go on with the answer."""
+        news, more = asyncio.Event(), True
+        self.watch(news.set)
+        while more:
+            more = self.is_standby
+            for steps in self.past(call, merge):
+                yield steps
+            if more:
+                await self.wait(news)
 
     def recall(self, prompt: str) -> list[int] | None:
         """A prompt's tokens, if an earlier engine noted them. Tokenising is most of a resend."""

@@ -1,0 +1,73 @@
+"""Standbys wait in the engine core, just outside the scheduler, with their blocks hashed and their
+grammars up to date. The API server tells the core of their tokens through vLLM's own channel.
+"""
+
+import asyncio
+from typing import Any, Literal, NamedTuple
+
+from shadow_core.in_engine.hooks import Original
+from shadow_plugins.vllm import resume
+
+MARK = "shadow_engine_standby"  # in a request's extra_args, and as the name of our utility call
+
+
+class Update(NamedTuple):
+    request_id: str
+    tokens: list[int]
+    then: Literal["wait", "run", "drop"]
+
+
+class Sender:
+    """In the API server. The updates of one pass of the event loop go together."""
+
+    def __init__(self) -> None:
+        self.waiting: set[str] = set()
+        self._updates: list[Update] = []
+
+    def send(self, client: Any, update: Update) -> None:
+        if update.then != "wait":
+            self.waiting.discard(update.request_id)
+        if not self._updates:
+            asyncio.get_running_loop().call_soon(self.flush, client)
+        self._updates.append(update)
+
+    def flush(self, client: Any) -> None:
+        from vllm.v1.engine import EngineCoreRequestType
+
+        if self._updates:
+            updates, self._updates = self._updates, []
+            client._send_input(EngineCoreRequestType.UTILITY, (0, 0, MARK, updates))
+
+
+class Waiting:
+    """In the engine core, on the scheduler's thread."""
+
+    def __init__(self, core: Any) -> None:
+        self._core = core
+        self._requests: dict[str, Any] = {}  # as the core would have been given them
+
+    def take(self, handle: Original, kind: Any, message: Any) -> bool:
+        """False if the message is not about standbys. `handle` is the core's own way with one."""
+        if kind.name == "ADD" and is_standby(message[0]):
+            self._requests[message[0].request_id] = kind, message
+        elif kind.name == "UTILITY" and message[2] == MARK:
+            for update in message[3]:
+                self._update(handle, Update(*update))
+        else:
+            return False
+        return True
+
+    def _update(self, handle: Original, update: Update) -> None:
+        if (added := self._requests.get(update.request_id)) is None:
+            return  # vLLM has refused it, and has said so
+        if update.then != "drop":
+            resume.extend(self._core.scheduler, added[1][0], update.tokens)
+        if update.then != "wait":
+            del self._requests[update.request_id]
+        if update.then == "run":
+            handle(self._core, *added)
+
+
+def is_standby(request: Any) -> bool:
+    params = request.sampling_params
+    return bool(params and params.extra_args and MARK in params.extra_args)
