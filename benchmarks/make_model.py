@@ -2,7 +2,7 @@
 
     python -m benchmarks.make_model 8b DIR
 
-Its text means nothing, but its sizes and timings are real. Token N is the word `tN`.
+Its text means nothing, but its sizes and timings are real. From 100 on, token N is the word `tN`.
 `vision` is a few layers of Qwen3-VL, for tests.
 """
 
@@ -37,6 +37,9 @@ MEDIA_TOKENS = {
     151_655: "<|image_pad|>",
     151_656: "<|video_pad|>",
 }
+# What parsers and JSON grammars need, at ids that no prompt uses.
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", *map(chr, range(33, 127))]
+END = "<|im_end|>"
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 
 
@@ -56,13 +59,14 @@ def network(size: str) -> Any:
 
 
 def save_tokenizer(size: str, folder: str) -> None:
-    named = MEDIA_TOKENS if size == "vision" else {}
+    special = {1: END} | (MEDIA_TOKENS if size == "vision" else {})
+    named = special | dict(enumerate(MARKERS, 2))
     vocabulary = {named.get(n, f"t{n}"): n for n in range(COMMON["vocab_size"])}
     splitter = Tokenizer(WordLevel(vocabulary, "t0"))
     splitter.pre_tokenizer = WhitespaceSplit()
-    splitter.add_special_tokens([*named.values()])
+    splitter.add_special_tokens([*special.values()])
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=splitter, chat_template=TEMPLATE
+        tokenizer_object=splitter, chat_template=TEMPLATE, eos_token=END
     )
     if size == "vision":
         pixels = {"patch_size": 16, "size": {"shortest_edge": 1 << 12, "longest_edge": 1 << 18}}

@@ -10,7 +10,9 @@ BUCKET = 0.1  # seconds in each step of a timeline
 
 
 def through_a_kill(results: dict[str, Any], path: Path) -> None:
-    kills = sorted(results["shadow"]["kills"], key=lambda kill: kill["pauses_ms"][-1])
+    kills = results["shadow"]["kills"]
+    kills = [kill for kill in kills if kill["load"] == kills[0]["load"]]
+    kills.sort(key=lambda kill: kill["pauses_ms"][-1])
     typical, stock = kills[len(kills) // 2], results["stock"]
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     axes = figure.subplots(1, 2, sharey=True)

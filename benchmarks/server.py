@@ -12,10 +12,11 @@ from typing import Any
 import aiohttp
 import psutil
 
+from benchmarks.loads import LOADS, Load
 from shadow_core.base.processes import Child
 from shadow_core.cli.load import Stream
 
-MIDWAY_DEADLINE = 60.0
+MIDWAY_DEADLINE = 600.0
 
 
 class Server:
@@ -53,9 +54,15 @@ class Server:
         tokens = (source or self.random).choices(range(100, 30_000), k=length)
         return " ".join(map(self.args.words.format, tokens)) if self.args.words else tokens
 
-    async def ask(self, prompt: Any, tokens: int, stream: Stream | None = None) -> Stream:
+    def sized(self, name: str) -> Load:
+        load, scale = LOADS[name], self.args.scale
+        return Load(load.body, *(max(round(scale * count), 1) for count in load[1:]))
+
+    async def ask(
+        self, prompt: Any, tokens: int, stream: Stream | None = None, load: Load = LOADS["plain"]
+    ) -> Stream:
         usage = {"include_usage": True, "continuous_usage_stats": stream is not None}
-        fields = {"prompt": prompt, "max_tokens": tokens, "stream_options": usage}
+        fields = load.body(prompt) | {"max_tokens": tokens, "stream_options": usage}
         return await (stream or Stream()).run(self.session, self.url, model=self.model, **fields)
 
     async def greedy(self) -> list[str]:
@@ -65,9 +72,9 @@ class Server:
 
     async def throughput(self) -> list[float]:
         """Generated tokens a second over whole batches of new prompts, after one to warm up."""
-        rates = []
-        for tokens in [16] + [self.args.tokens] * self.args.rounds:
-            prompts = [self.prompt(self.args.prompt_tokens) for _ in range(self.args.streams)]
+        rates, load = [], self.sized("plain")
+        for tokens in [16] + [load.tokens] * self.args.rounds:
+            prompts = [self.prompt(self.args.prompt_tokens) for _ in range(load.streams)]
             began = time.monotonic()
             streams = await asyncio.gather(*(self.ask(prompt, tokens) for prompt in prompts))
             made = sum((stream.usage or {})["completion_tokens"] for stream in streams)
@@ -75,31 +82,31 @@ class Server:
         return rates[1:]
 
     @asynccontextmanager
-    async def load(self) -> AsyncIterator[list[Stream]]:
+    async def load(self, load: Load) -> AsyncIterator[list[Stream]]:
         """Each client sends a new prompt as soon as its last answer ends."""
         streams: list[Stream] = []
 
         async def client() -> None:
             while True:
                 streams.append(stream := Stream())
-                await self.ask(self.prompt(self.args.prompt_tokens), self.args.tokens, stream)
+                await self.ask(self.prompt(self.args.prompt_tokens), load.tokens, stream, load)
                 await asyncio.sleep(0.25 if stream.error else 0)
 
-        clients = [asyncio.create_task(client()) for _ in range(self.args.streams)]
+        clients = [asyncio.create_task(client()) for _ in range(load.streams)]
         try:
             yield streams
         finally:
             for task in clients:
                 task.cancel()
 
-    async def midway(self, streams: list[Stream]) -> list[Stream]:
-        """Wait until every client is in mid-answer, and the typical one is halfway."""
+    async def midway(self, streams: list[Stream], load: Load) -> list[Stream]:
+        """Wait until every client is in mid-answer, and the typical one is far enough in."""
         give_up = time.monotonic() + MIDWAY_DEADLINE
         while True:
             open_ = [stream for stream in streams if not stream.finished and not stream.error]
             counts = [stream.counts[-1] if stream.counts else 0 for stream in open_]
-            all_begun = len(counts) == self.args.streams and min(counts) > 0
-            if all_begun and 0.5 <= statistics.median(counts) / self.args.tokens < 0.7:
+            all_begun = len(counts) == load.streams and min(counts) > 0
+            if all_begun and 1 <= statistics.median(counts) / load.tokens_in < 1.3:
                 return open_
             if time.monotonic() > give_up:
                 raise SystemExit(f"the streams never ran together; is KV short? Tokens: {counts}")

@@ -16,10 +16,12 @@ import time
 from collections.abc import AsyncIterator
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import uvloop
 
+from benchmarks.loads import LOADS, Load
 from benchmarks.parked import Result, armed, gpu_gib, nvidia_smi, parked_cpu, rearming
 from benchmarks.plot import BUCKET, through_a_kill
 from benchmarks.results import read_json, write_json
@@ -47,8 +49,8 @@ async def stock(server: Server, result: Result) -> AsyncIterator[str]:
     result["greedy"] = await server.greedy()
     result["throughput"] = await server.throughput()
     yield "throughput"
-    async with server.load() as streams:
-        cut = await server.midway(streams)
+    async with server.load(load := server.sized("plain")) as streams:
+        cut = await server.midway(streams, load)
         killed = time.monotonic()
         await server.stop()
         server.start()
@@ -69,13 +71,19 @@ def cached_share(stream: Stream) -> float:
     return hits / int(usage["prompt_tokens"])
 
 
-async def kill(server: Server, folder: Folder, streams: list[Stream], rearm: bool) -> Result:
-    args, victim = server.args, await armed(server, folder)
-    witnesses = [server.prompt(args.long_prompt)]
-    witnesses += [server.prompt(args.prompt_tokens) for _ in range(3)]
+async def cached_prompts(server: Server) -> tuple[list[Any], list[Stream]]:
+    """A long prompt and some usual ones, with their answers once they are cached."""
+    lengths = [server.args.long_prompt, *[server.args.prompt_tokens] * 3]
+    prompts = [server.prompt(length) for length in lengths]
     for _ in range(2):
-        before = await asyncio.gather(*(server.ask(prompt, 1) for prompt in witnesses))
-    open_ = await server.midway(streams)
+        answers = await asyncio.gather(*(server.ask(prompt, 1) for prompt in prompts))
+    return prompts, answers
+
+
+async def kill(server: Server, folder: Folder, streams: list[Stream], load: Load) -> Result:
+    victim = await armed(server, folder)
+    witnesses, before = await cached_prompts(server)
+    open_ = await server.midway(streams, load)
     killed = time.monotonic()
     os.kill(victim["device_pids"][0], signal.SIGKILL)
     fresh = await server.ask(server.prompt(16), 1)
@@ -86,7 +94,8 @@ async def kill(server: Server, folder: Folder, streams: list[Stream], rearm: boo
     after = [await server.ask(prompt, 1) for prompt in witnesses]
     await asyncio.sleep(killed + 3 - time.monotonic())
     failover = await status.failover_from(folder, victim["id"])
-    result = {
+    return {
+        "killed": killed,
         "first_token_ms": 1000 * (fresh.times[0] - killed),
         "pauses_ms": sorted(round(1000 * pause_at(s, killed), 1) for s in open_),
         "phases_ms": {"noticed": 1000 * (failover.monotonic - killed)} | failover.phases_ms,
@@ -96,9 +105,6 @@ async def kill(server: Server, folder: Folder, streams: list[Stream], rearm: boo
         "long_prompt_ms": 1000 * (after[0].times[0] - after[0].sent),
         "timeline": timeline(streams, killed),
     }
-    if rearm:
-        result |= await rearming(server, folder) | {"armed_again_s": time.monotonic() - killed}
-    return result
 
 
 def pause_at(stream: Stream, killed: float) -> float:
@@ -121,12 +127,17 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
         result["parked_cpu_loaded"] = await busy
     result["kills"] = []
     yield "throughput"
-    async with server.load() as streams:
-        for number in range(1, args.kills + 1):
-            result["kills"].append(await kill(server, folder, streams, number < args.kills))
-            result["requests"] = len(streams)
-            result["errors"] = [stream.error for stream in streams if stream.error]
+    result |= {"requests": 0, "errors": []}
+    for number, name in enumerate(args.kills, 1):
+        async with server.load(load := server.sized(name)) as streams:
+            result["kills"].append(done := await kill(server, folder, streams, load))
+            done["load"] = name
             yield f"kill {number}"
+            if number < len(args.kills):
+                done |= await rearming(server, folder)
+                done["armed_again_s"] = time.monotonic() - done["killed"]
+            result["requests"] += len(streams)
+            result["errors"] += [stream.error for stream in streams if stream.error]
     await asyncio.sleep(0.5)
     result["greedy"] = await server.greedy()
     result["failovers"] = (await status.gather(folder))["failovers"]
@@ -139,8 +150,10 @@ def summary(results: Result) -> Result:
     base, ours = results.get("stock", {}), results.get("shadow", {})
     lines: Result = {"stock restart to first token, ms": base.get("first_token_ms")}
     if kills := ours.get("kills"):
-        lines["first token, ms"] = [round(kill["first_token_ms"], 1) for kill in kills]
-        lines["longest pause, ms"] = [kill["pauses_ms"][-1] for kill in kills]
+        for name in dict.fromkeys(kill["load"] for kill in kills):
+            its = [kill for kill in kills if kill["load"] == name]
+            lines[f"{name}: first token, ms"] = [round(kill["first_token_ms"], 1) for kill in its]
+            lines[f"{name}: longest pause, ms"] = [kill["pauses_ms"][-1] for kill in its]
         lines["cached long prompt, ms"] = [round(kill["long_prompt_ms"]) for kill in kills]
         lines["cache kept"] = [
             round(sum(kill["cached_share_after"]) / (sum(kill["cached_share_before"]) or 1), 3)
@@ -185,6 +198,13 @@ async def main(args: argparse.Namespace) -> None:
         through_a_kill(results, args.out / f"{args.name}.png")
 
 
+def kills(text: str) -> list[str]:
+    pairs = [part.strip().split(":") for part in text.split(",")]
+    if any(name not in LOADS for name, _ in pairs):
+        raise ValueError(text)
+    return [name for name, count in pairs for _ in range(int(count))]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -194,11 +214,10 @@ if __name__ == "__main__":
     add("--only", choices=["stock", "shadow", "report"], help="the other results are kept")
     add("--port", type=int, default=8000)
     add("--kv", default="shared")
-    add("--kills", type=int, default=5)
+    add("--kills", type=kills, default="plain:5", help=f"LOAD:COUNT,... of {', '.join(LOADS)}")
     add("--rounds", type=int, default=3, help="of throughput; 0 skips it")
-    add("--streams", type=int, default=64)
+    add("--scale", type=float, default=1, help="of each load's streams and answers")
     add("--prompt-tokens", type=int, default=2000)
-    add("--tokens", type=int, default=400, help="in each answer")
     add("--long-prompt", type=int, default=16_000)
     add("--words", help="'t{}' for the models of benchmarks.make_model")
     uvloop.run(main(parser.parse_args()))

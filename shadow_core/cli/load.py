@@ -27,9 +27,10 @@ class Stream:
 
     async def run(self, session: aiohttp.ClientSession, url: str, **fields: Any) -> "Stream":
         body = {"temperature": 0, "ignore_eos": True, "stream": True, **fields}
+        route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         self.sent = time.monotonic()
         try:
-            async with session.post(f"{url}/v1/completions", json=body) as response:
+            async with session.post(url + route, json=body) as response:
                 if not response.ok:
                     self.error = f"{response.status}: {(await response.text())[:200]}"
                     return self
@@ -49,5 +50,5 @@ class Stream:
         for choice in event.get("choices", ()):
             self.times.append(time.monotonic())
             self.counts.append(self.usage["completion_tokens"] if self.usage else len(self.times))
-            self.texts.append(choice["text"])
+            self.texts.append(choice.get("text", ""))
             self.finished = bool(choice.get("finish_reason"))

@@ -29,7 +29,7 @@ def about_an_image(seed, **fields):
     picture = Image.frombytes("RGB", (320, 320), random.Random(seed).randbytes(3 * 320**2))
     picture.save(file := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "t9"}]
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "t900"}]
     messages = [{"role": "user", "content": content}]
     return {"model": "vision", "messages": messages, "temperature": 0, "ignore_eos": True, **fields}
 

@@ -1,0 +1,37 @@
+"""The kinds of traffic through which an engine is killed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+TEXT = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+TOOLS = [{"type": "function", "function": {"name": "note", "parameters": TEXT}}]
+
+
+def completion(prompt: Any) -> dict[str, Any]:
+    return {"prompt": prompt}
+
+
+def chat_with_tools(prompt: str) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": prompt}], "tools": TOOLS}
+
+
+def under_a_schema(prompt: str) -> dict[str, Any]:
+    """With a reasoning parser, a grammar applies only once the reasoning has ended."""
+    schema = {"type": "json_schema", "json_schema": {"name": "note", "schema": TEXT}}
+    return {"prompt": f"{prompt} </think>", "response_format": schema}
+
+
+class Load(NamedTuple):
+    body: Callable[[Any], dict[str, Any]]
+    streams: int
+    tokens: int  # in each answer
+    tokens_in: int  # that the typical answer has at the kill
+
+
+LOADS = {
+    "plain": Load(completion, 64, 400, 200),
+    "many": Load(completion, 256, 800, 400),
+    "schema": Load(under_a_schema, 64, 400, 200),
+    "agent": Load(chat_with_tools, 64, 2200, 1500),
+    "long-agent": Load(chat_with_tools, 64, 8700, 8000),
+}
