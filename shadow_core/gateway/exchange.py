@@ -11,6 +11,7 @@ from shadow_core.gateway.budget import MAX_BODY, MAX_BUFFERED_REPLY, MAX_MEMORY,
 from shadow_core.gateway.failures import Failure
 from shadow_core.gateway.standbys import Progress, Standby
 from shadow_core.gateway.switch import Outcome, Switch, Upstream
+from shadow_core.protocol.notes import ERROR_EVENTS
 from shadow_core.protocol.tunnel import (
     Body,
     Close,
@@ -18,6 +19,7 @@ from shadow_core.protocol.tunnel import (
     Frame,
     Head,
     Notes,
+    Once,
     Pause,
     RequestHead,
 )
@@ -43,6 +45,7 @@ class Exchange:
         self._size = self._charged = 0
         self._notes: bytearray | None = bytearray()  # None once they cannot continue the answer
         self._deaths, self._progress_at_death = 0, -1
+        self._once = False
         self.outcome: Outcome | None = None
         self.standby = Standby()
         # With the present engine:
@@ -62,7 +65,7 @@ class Exchange:
 
     @property
     def fragile(self) -> bool:
-        return self._delivered and self._notes is None
+        return self._once or (self._delivered and self._notes is None)
 
     @property
     def unanswered(self) -> bool:
@@ -174,6 +177,8 @@ class Exchange:
                 self._hear_head(frame)
             case Notes():
                 self._keep(frame.notes)
+            case Once():
+                self._once = True
             case Declined() if self._upstream is not None:
                 self._upstream.client.cancel(self._id)
                 self.board(self._upstream)
@@ -233,8 +238,8 @@ class Exchange:
             self._unsent_size += len(data)
             if self._unsent_size > MAX_UNSENT and not self._paused:
                 self._pause(True)
-            if self.outcome == "continued" and data.startswith(b'data: {"error"'):
-                self.outcome, said = "failed", data[6:506].decode(errors="replace").strip()
+            if self.outcome == "continued" and data.startswith(ERROR_EVENTS):
+                self.outcome, said = "failed", data[:500].decode(errors="replace").strip()
                 failures.log_failure(self._head, self._first_bytes, "the engine's error", said)
         if not more:
             self._complete = True

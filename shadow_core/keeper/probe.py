@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import math
+import re
 import secrets
 import struct
 from contextlib import suppress
@@ -151,6 +152,8 @@ class Probe:
         if rest.status != 200 or _ERROR_EVENT in rest.body:
             said = f"{rest.status} {rest.body[-300:]!r}"
             raise ShadowError(f"this engine cannot continue a stream: {said}")
+        if len(ids := set(re.findall(rb'"id": ?"[^"]*"', cut.data + rest.body))) > 1:
+            raise ShadowError(f"this engine cannot continue a stream: it gave the ids {ids}")
         # On scratch KV the two answers need not be equal, but they must be as long.
         tokens, events = _length([cut, *rest.parts])
         if not events <= tokens == (unbroken := _length(whole.parts)[0]):

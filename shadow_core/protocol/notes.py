@@ -10,15 +10,19 @@ from typing import Any
 
 import msgspec
 
+# How an engine's event begins if it says that the answer has failed.
+ERROR_EVENTS = (b'data: {"error"', b"event: error")
+
 # What one sequence gained in one engine step: `index`, `tokens`, and whatever else the plugin
 # needs to rebuild that step.
 Step = dict[str, Any]
 
 
 class Pins(msgspec.Struct, tag=True):
-    """The fields that must stay the same in every event of a response, as they were first sent."""
+    """What must stay the same in every event of a response."""
 
-    fields: list[str | None]
+    seed: bytes  # of its ids
+    time: str | None  # that field, as it was first sent
 
 
 class PromptTokens(msgspec.Struct, tag=True):

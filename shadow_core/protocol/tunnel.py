@@ -89,6 +89,10 @@ class Notes(_Frame):
     notes: bytes | None
 
 
+class Once(_Frame):
+    """The request has effects outside the engine, so no other engine may be given it."""
+
+
 class SocketEvent(_Frame):
     event: dict[str, Any]  # a WebSocket's ASGI event
 
@@ -103,7 +107,7 @@ class Close(_Frame):
     """To an engine: the client has left. From one: it broke the response off."""
 
 
-Frame = Open | Follow | Declined | Head | Body | Notes | SocketEvent | Pause | Close
+Frame = Open | Follow | Declined | Head | Body | Notes | Once | SocketEvent | Pause | Close
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[Frame]).decode

@@ -71,6 +71,7 @@ ATTRIBUTES = {
     f"{_CACHE}.memory_pool:MHATokenToKVPool": "k_buffer v_buffer",
     f"{_CACHE}.memory_pool:MLATokenToKVPool": "kv_buffer",
     f"{_SRT}.configs.model_config:ModelConfig": "hf_config is_multimodal model_path quantization",
+    f"{_SRT}.entrypoints.openai.serving_responses:OpenAIServingResponses": "tool_server",
     "transformers:PretrainedConfig": "_commit_hash?",
     f"{_SRT}.model_executor.model_runner:ModelRunner.__init__": """
         gpu_id is_draft_worker mem_fraction_static model_config server_args""",

@@ -6,7 +6,7 @@ from typing import Any
 from shadow_core.in_engine import hub, identity, keeper_link, metrics, snapshot
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import frontend
-from shadow_core.in_engine.streams.frontend import Change
+from shadow_core.in_engine.streams.routes import USUAL, Answers, Change, Routes
 
 _REFUSED = """
     /update_weights_from_disk /update_weights_from_tensor /update_weights_from_distributed
@@ -16,8 +16,9 @@ _REFUSED = """
     /begin_weight_update /end_weight_update /plugin_weight_update
 """
 
-ROUTES = frontend.Routes(
-    continued={"/generate", "/v1/completions", "/v1/chat/completions"},
+ROUTES = Routes(
+    continued=USUAL | {"/generate": Answers(clock=None)},
+    ids_from=("/sglang/srt/entrypoints/",),
     refused=set(_REFUSED.split()),
     replayed={
         "/load_lora_adapter": Change("lora_name"),

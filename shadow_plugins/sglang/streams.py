@@ -19,7 +19,7 @@ from shadow_plugins.sglang.resume import FAILED, TOKENS
 Output = dict[str, Any]
 _UNNOTED = (
     "return_hidden_states return_routed_experts return_indexer_topk return_sampling_mask "
-    "return_flat_raw_top_logprobs input_embeds session_params"
+    "return_flat_raw_top_logprobs input_embeds session_params background"
 )
 _FROM_BEFORE = ("id", "cached_tokens", "cached_tokens_details")
 
@@ -159,11 +159,10 @@ def generate(original: Original, manager: Any, request: Any, *args: Any, **kwarg
     source = original(manager, request, *args, **kwargs)
     if (record := transcript.current.get()) is None:
         return source
-    record.pin_id = False  # each choice has its own
     call = Call(record, request)
     if any(getattr(request, name, None) for name in _UNNOTED.split()):
         record.lose()
-    parsed = _has_parser(record.scope)
+    parsed = record.stateful or _has_parser(record.scope)
     if request.stream:
         return record.relay(call.number, call.outputs(source, exact=parsed), parsed)
     return (output async for output, _ in call.outputs(source, exact=False))

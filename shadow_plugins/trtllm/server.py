@@ -7,9 +7,9 @@ from typing import Any
 
 from shadow_core.in_engine import hub, keeper_link, metrics, snapshot
 from shadow_core.in_engine.hooks import Original
-from shadow_core.in_engine.streams import frontend
+from shadow_core.in_engine.streams.routes import Routes
 
-ROUTES = frontend.Routes(refused={"/release_memory", "/resume_memory", "/update_weights"})
+ROUTES = Routes(refused={"/release_memory", "/resume_memory", "/update_weights"})
 
 
 def serve_privately(original: Original, call: inspect.BoundArguments) -> Any:

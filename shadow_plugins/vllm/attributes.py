@@ -20,7 +20,8 @@ ATTRIBUTES = {
     "vllm.config:DeviceConfig": "device_type",
     "vllm.config:LoadConfig": "load_format",
     "vllm.config:ModelConfig": """
-        dtype hf_config hf_overrides is_multimodal_model model quantization revision runner_type""",
+        dtype get_vocab_size hf_config hf_overrides is_multimodal_model model quantization
+        revision runner_type""",
     "vllm.config:ParallelConfig": """
         assigned_physical_gpu_ids enable_expert_parallel tensor_parallel_size""",
     "vllm.config:LoggingConfig": "formatter>=0.35 pylogging_config_file>=0.32",
@@ -30,6 +31,7 @@ ATTRIBUTES = {
     # The API server.
     "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat": "parser_cls",
     "vllm.entrypoints.openai.models.protocol:LoRAModulePath": "path",
+    "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses": "tool_server",
     "vllm.outputs:CompletionOutput": "finish_reason index token_ids",
     "vllm.outputs:RequestOutput": "outputs",
     "vllm.renderers.base:BaseRenderer": "_build_tokens_prompt _tokenize_text_prompt_async>=0.35",
@@ -94,7 +96,9 @@ ATTRIBUTES = {
     f"{_KV}:KVCacheTensor": "size",
     f"{_KV}:ManagerConfig": "manager_cls>=0.35",
     "vllm.v1.worker.gpu_input_batch:CachedRequestState": "output_token_ids? sampling_params?",
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner": "sampler?",
+    "vllm.v1.sample.sampler:Sampler": "topk_topp_sampler?",
     "vllm.v1.worker.gpu_worker:Worker": """
-        cache_config device local_rank parallel_config rank vllm_config""",
+        cache_config device local_rank model_runner parallel_config rank vllm_config""",
     "vllm.v1.worker.worker_base:WorkerWrapperBase": "worker",
 }

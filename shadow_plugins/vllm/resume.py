@@ -4,7 +4,7 @@ from typing import Any
 
 from shadow_core.base.logs import log
 from shadow_core.in_engine.hooks import Original
-from shadow_plugins.vllm import versions
+from shadow_plugins.vllm import versions, worker
 
 TOKENS = "shadow_engine_tokens"  # in a request's extra_args: what it has generated already
 
@@ -64,5 +64,7 @@ def restore_grammar(original: Original, scheduler: Any, request: Any) -> Any:
 def restore_runner_state(original: Original, state: Any, *args: Any, **kwargs: Any) -> None:
     """The first model runner takes every request that is new to it to have no output yet."""
     if not kwargs.get("output_token_ids"):
-        kwargs["output_token_ids"] = _tokens(kwargs.get("sampling_params"))
+        tokens = kwargs["output_token_ids"] = _tokens(kwargs.get("sampling_params"))
+        if tokens and (generator := kwargs.get("generator")) is not None:
+            worker.skip_draws(generator, len(tokens))
     original(state, *args, **kwargs)

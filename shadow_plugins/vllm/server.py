@@ -6,7 +6,7 @@ from typing import Any
 from shadow_core.in_engine import hub, identity, keeper_link, metrics, snapshot
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import frontend
-from shadow_core.in_engine.streams.frontend import Change
+from shadow_core.in_engine.streams.routes import USUAL, Change, Routes
 from shadow_plugins.vllm import versions
 
 _REFUSED = """
@@ -16,8 +16,9 @@ _REFUSED = """
     /checkpoint/prepare /checkpoint/restore /adapters
 """
 
-ROUTES = frontend.Routes(
-    continued={"/v1/completions", "/v1/chat/completions"},
+ROUTES = Routes(
+    continued=USUAL,
+    ids_from=("/vllm/entrypoints/", "/vllm/parser/", "/vllm/tool_parsers/"),
     refused=set(_REFUSED.split()),
     replayed={
         "/v1/load_lora_adapter": Change("lora_name"),

@@ -57,7 +57,9 @@ def generate(original: Original, llm: Any, *args: Any, **kwargs: Any) -> Any:
         return source
     params = kwargs["sampling_params"] if len(args) < 2 else args[1]
     streamed = params.output_kind.name == "DELTA"
-    call = Call(record, streamed, parsed=streamed and _has_parser(record.scope))
+    call = Call(
+        record, streamed, parsed=streamed and (record.stateful or _has_parser(record.scope))
+    )
     if call.streamed:
         return record.relay(call.number, _outputs(call, source), call.parsed)
     return (output async for output, _ in _outputs(call, source))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _KEEPABLE = {"FullAttention", "MLAAttention", "SlidingWindow"}
 
 _rank: "Rank"
+_worker: Any
 
 
 def _fingerprint(config: Any) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def _fingerprint(config: Any) -> dict[str, Any]:
 
 
 def init_device(original: Original, wrapper: Any) -> None:
-    global _rank
+    global _rank, _worker
     import torch
     from vllm.platforms import current_platform
 
@@ -49,6 +50,7 @@ def init_device(original: Original, wrapper: Any) -> None:
     from shadow_core.in_engine.memory.tensors import device_name
 
     worker, link = wrapper.worker, keeper_link.connect()
+    _worker = worker
     with link.guard():
         device = torch.device(current_platform.device_type)
         if device.type == "cuda":
@@ -131,3 +133,15 @@ def _layout(worker: Any, kv_cache_config: Any) -> list[str]:
         for name in group.layer_names
         if name in layers
     )
+
+
+def skip_draws(generator: Any, count: int) -> None:
+    """Put a seeded request's generator where sampling this many tokens leaves it."""
+    import torch
+
+    sample = _worker.model_runner.sampler.topk_topp_sampler
+    size = _worker.vllm_config.model_config.get_vocab_size()
+    for _ in range(1 if _rank.on_gpu else count):
+        sample(torch.zeros(1, size, device=_worker.device), {0: generator}, None, None)
+    if _rank.on_gpu:
+        generator.set_offset(count * generator.get_offset())

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from shadow_core.in_engine.streams import marks
 from shadow_core.in_engine.streams.readmission import Readmission
+from shadow_core.in_engine.streams.routes import Answers
 from shadow_core.in_engine.streams.transcript import Transcript
 
 # Each call's outputs, as the tokens in them. Token 0 makes no event, and token 1 makes two.
@@ -20,7 +21,8 @@ plans = st.lists(
 
 async def engine(plan, notes, name, merge):
     """The bytes that an engine sends when it is given these notes."""
-    record, sent = Transcript({}, b",".join(notes), Readmission()), []
+    record, sent = Transcript({}, Answers(), b",".join(notes), Readmission()), []
+    id = str(record.ids.next("here"))
 
     async def send(data):
         sent.append(data)
@@ -42,7 +44,12 @@ async def engine(plan, notes, name, merge):
         async for tokens in record.relay(call, outputs(call), parsed=True):
             for token in tokens:
                 for _ in range({0: 0, 1: 2}.get(token, 1)):
-                    event = {"id": name, "call": call, "text": f'{token}\n:shadow 9\n\n"id":"x"'}
+                    event = {
+                        "id": id,
+                        "created": int(name[1:]),
+                        "call": call,
+                        "text": f'{token}\n:shadow 9\n\n"id":"x"',
+                    }
                     record.add_event(b"data: %b\n\n" % json.dumps(event).encode())
 
     record.send = send
@@ -55,7 +62,7 @@ def by_call(data):
     *events, done = data.removesuffix(b"\n\n").split(b"\n\n")
     assert done == b"data: [DONE]"
     events = [json.loads(event[6:]) for event in events]
-    assert len({event["id"] for event in events}) <= 1
+    assert len({(event["id"], event["created"]) for event in events}) <= 1
     return sorted(((e["call"], e["text"]) for e in events), key=lambda pair: pair[0])
 
 
@@ -99,7 +106,7 @@ def test_reading_in_pieces_of_any_size_changes_nothing(plan, size):
 
 
 def test_a_terminator_in_the_last_output_goes_only_with_the_end_mark():
-    record, sent = Transcript({}, b"", Readmission()), []
+    record, sent = Transcript({}, Answers(), b"", Readmission()), []
 
     async def send(data):
         sent.append(data)

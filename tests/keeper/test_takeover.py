@@ -274,3 +274,13 @@ def test_the_drill_reports_the_gap_and_its_phases(standin):
     assert timeline == sorted(timeline) and 0 < timeline[0] < report["first_token_ms"]
     assert report["longest_pause_ms"] > 0 and time.time() > worker.last_failover()["time"]
     assert "secret" not in worker.log + cli("status", "--dir", worker.folder, "--json").stdout
+
+
+@pytest.mark.slow
+def test_a_request_that_has_effects_is_never_run_twice(worker):
+    with ThreadPoolExecutor() as pool:
+        body = {"prompt": "s", "max_tokens": 10**6, "acts": True}
+        response = pool.submit(request, f"{worker.url}/v1/completions", body)
+        wait_for(lambda: worker.json("/state")["running"] == 1)
+        worker.kill()
+    assert response.result().status == 502 and worker.json("/state")["running"] == 0

@@ -61,6 +61,8 @@ def kinds(engine):
     }
     if engine.penalties_ignore_batching:
         bodies["penalties"] = PENALISED
+    if engine.has_seeds:
+        bodies["seed"] = {"prompt": STORY, "temperature": 1, "seed": 7}
     return {name: COMMON | body for name, body in bodies.items()}
 
 

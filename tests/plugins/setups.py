@@ -148,6 +148,11 @@ class Vllm(Engine):
     chat_fields = MappingProxyType({})
     env = MappingProxyType({"VLLM_SERVER_DEV_MODE": "1"})
 
+    @property
+    def has_seeds(self):
+        """On the CPU the oldest heeds a seed only if every request in the batch has one."""
+        return self.version != "oldest"
+
     def command(self, model=CHAT_MODEL):
         # The grammar applies inside reasoning too, so that a test can dictate a whole answer.
         structured = '{"reasoning_parser": "olmo3", "enable_in_reasoning": true}'
@@ -162,6 +167,7 @@ class Vllm(Engine):
 class Sglang(Engine):
     name = "sglang"
     flush = "/flush_cache"
+    has_seeds = False  # only with deterministic inference, where a position has its own draw
     prefix = ""  # its root path is one that a proxy has taken off
     penalties_ignore_batching = False  # stock 0.5 counts a token a step late, or not, by its batch
     # A grammar waits for the end of any reasoning that the template is thought to have begun.

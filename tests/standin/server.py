@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import multiprocessing
+import os
 import socket
 import subprocess
 import sys
@@ -19,11 +20,12 @@ from starlette.routing import Route, WebSocketRoute
 from shadow_core.in_engine import keeper_link, shared_files
 from shadow_core.in_engine.hooks import Hook, Hooks
 from shadow_core.in_engine.streams import frontend, transcript
-from shadow_core.in_engine.streams.frontend import Change
+from shadow_core.in_engine.streams.routes import Answers, Change, Routes
 from tests.standin import model
 
-ROUTES = frontend.Routes(
-    continued={"/v1/completions"},
+ROUTES = Routes(
+    continued={"/v1/completions": Answers(has_effects=lambda _, body: b'"acts"' in body)},
+    ids_from=["/standin/"] * ("FORGETS_IDS" not in os.environ),
     refused={"/sleep"},
     replayed={"/load": Change("name"), "/unload": Change("name", removes=True)},
 )

@@ -55,6 +55,7 @@ def test_a_port_or_folder_in_use_is_refused(worker, standin, spawn):
         (["--resume-fails-with", "status"], {}, "cannot continue a stream: 500"),
         (["--resume-fails-with", "event"], {}, "cannot continue a stream: 200"),
         (["--resume-fails-with", "restart"], {}, "cannot continue a stream: it gave 5 tokens"),
+        ([], {"FORGETS_IDS": "1"}, "cannot continue a stream: it gave the ids"),
         ([], {"PYTORCH_ALLOC_CONF": "a:1, expandable_segments: true"}, "expandable_segments"),
         (["--ssl-certfile", "/no/such.pem"], {}, "/no/such.pem"),
         (["--shadow-kv", "kept"], {}, "--shadow-kv"),

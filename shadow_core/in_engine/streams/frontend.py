@@ -5,8 +5,8 @@ import functools
 import json
 import logging
 import socket
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Collection
 from typing import Any
 
 from shadow_core.base import asgi
@@ -16,9 +16,10 @@ from shadow_core.base.logs import log
 from shadow_core.in_engine import metrics
 from shadow_core.in_engine.hooks import Hook, Original
 from shadow_core.in_engine.keeper_link import KeeperLink, connect, get_ready
-from shadow_core.in_engine.streams import marks, transcript
+from shadow_core.in_engine.streams import ids, marks, transcript
 from shadow_core.in_engine.streams.readmission import Readmission
 from shadow_core.in_engine.streams.request import REQUEST_KEY, Request
+from shadow_core.in_engine.streams.routes import Answers, Routes
 from shadow_core.in_engine.streams.transcript import Transcript
 from shadow_core.in_engine.streams.tunnel_server import TunnelServer
 from shadow_core.monitoring.heartbeat import FRONTEND, TICK
@@ -28,23 +29,6 @@ NOTE_INTERVAL = 0.2  # for responses that are not streamed
 
 _tasks: list[asyncio.Task[None]] = []
 _takes_standbys = True
-
-
-@dataclass(frozen=True)
-class Change:
-    """A route that makes, or removes, the thing that the body's `key` field names."""
-
-    key: str
-    removes: bool = False
-
-
-@dataclass(frozen=True)
-class Routes:
-    """What a plugin knows of its engine's routes."""
-
-    continued: Collection[str] = ()
-    refused: Collection[str] = ()  # these, and ROUTE/NAME, change state that a takeover would lose
-    replayed: Mapping[str, Change] = field(default_factory=dict)
 
 
 async def _read_body(receive: Receive) -> bytes:
@@ -97,8 +81,10 @@ def _inner(app: App) -> App:
 class _Outer:
     """Gives each route the care that its plugin asks for."""
 
-    def __init__(self, app: App, link: KeeperLink, routes: Routes, root_path: str) -> None:
-        self._app, self._link, self._routes, self._root_path = app, link, routes, root_path
+    def __init__(self, config: Any, link: KeeperLink, routes: Routes) -> None:
+        self._app: App = config.loaded_app
+        self._bare_app, self._link, self._routes = config.app, link, routes
+        self._root_path = getattr(config.app, "root_path", "")
         self._readmission = Readmission()
         self.serving = False
 
@@ -114,7 +100,7 @@ class _Outer:
         elif request.is_standby and not (_takes_standbys and route in self._routes.continued):
             request.decline()
         elif route in self._routes.continued and request.notes is not None:
-            await self._continue(request, scope, receive, send)
+            await self._continue(self._routes.continued[route], scope, receive, send)
         elif route in self._routes.replayed and self.serving:
             await self._remember(route, scope, receive, send)
         else:
@@ -133,8 +119,16 @@ class _Outer:
 
         await self._app(scope, _starting_with(body, receive), noting)
 
-    async def _continue(self, request: Request, scope: Scope, receive: Receive, send: Send) -> None:
-        record = Transcript(scope, request.notes or b"", self._readmission, request.is_standby)
+    async def _continue(self, answers: Answers, scope: Scope, receive: Receive, send: Send) -> None:
+        request: Request = scope[REQUEST_KEY]
+        if answers.has_effects is not None:
+            receive = _starting_with(body := await _read_body(receive), receive)
+            if answers.has_effects(self._bare_app, body):
+                request.forbid_repeats()
+                return await self._app(scope, receive, send)
+        record = Transcript(
+            scope, answers, request.notes or b"", self._readmission, request.is_standby
+        )
         request.transcript, record.on_waiting = record, request.settle
         transcript.current.set(record)
         loop = asyncio.get_running_loop()
@@ -150,7 +144,7 @@ class _Outer:
 
         timer = loop.call_later(NOTE_INTERVAL, send_notes)
         try:
-            await self._app(scope, receive, send)
+            return await self._app(scope, receive, send)
         finally:
             timer.cancel()
 
@@ -168,11 +162,18 @@ def _log_unless_standby(original: Original, logger: Any, entry: logging.LogRecor
         original(logger, entry)
 
 
+def _make_id(files: Collection[str], original: Original) -> Any:
+    record = transcript.current.get()
+    place = record and ids.place_of(sys._getframe(2), files)  # past the hook's own frame
+    return record.ids.next(place) if record and place else original()
+
+
 def hooks(routes: Routes) -> list[Hook]:
     """All our engines serve with uvicorn."""
     wrapper = functools.partial(_start_server, routes)
     return [
         Hook("uvicorn.server:Server.startup", wrapper, ("self", "sockets")),
+        Hook("uuid:uuid4", functools.partial(_make_id, routes.ids_from), fires=False),
         Hook("logging:Logger.handle", _log_unless_standby, ("self", "record"), fires=False),
     ]
 
@@ -183,7 +184,7 @@ async def _start_server(
     """Serve through the tunnel alone."""
     link, config, loop = connect(), server.config, asyncio.get_running_loop()
     config.app.router.middleware_stack = _inner(config.app.router.middleware_stack)
-    app = _Outer(config.loaded_app, link, routes, getattr(config.app, "root_path", ""))
+    app = _Outer(config, link, routes)
     for unused in sockets or ():
         unused.close()
     await original(server, [])

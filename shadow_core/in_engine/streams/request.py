@@ -18,6 +18,7 @@ from shadow_core.protocol.tunnel import (
     Frame,
     Head,
     Notes,
+    Once,
     Open,
     Pause,
     SocketEvent,
@@ -220,6 +221,10 @@ class Request:
         if not more:
             self.over = True
             self._arrived.set()
+
+    def forbid_repeats(self) -> None:
+        self._tunnel.send(Once(self._id))
+        self._tunnel.flush()
 
     def send_notes(self, marked: bytes) -> None:
         """Progress on a response that is not streamed."""

@@ -10,14 +10,13 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from shadow_core.in_engine.streams import marks
+from shadow_core.in_engine.streams.ids import Ids
 from shadow_core.in_engine.streams.readmission import Readmission
-from shadow_core.protocol.notes import Note, Pins, PromptTokens, Steps, decode, encode
+from shadow_core.in_engine.streams.routes import Answers
+from shadow_core.protocol.notes import ERROR_EVENTS, Note, Pins, PromptTokens, Steps, decode, encode
 from shadow_core.protocol.notes import Step as Step
 
 T = TypeVar("T")
-
-# The fields that must stay the same in every event of a response.
-_PINNED = (re.compile(rb'"id": ?"[^"]*"'), re.compile(rb'"created": ?\d+'))
 
 current: ContextVar["Transcript | None"] = ContextVar("transcript", default=None)
 
@@ -44,10 +43,16 @@ class Transcript:
     """A *call* is one generator of engine outputs; a request may make several."""
 
     def __init__(
-        self, scope: dict[str, Any], notes: bytes, readmission: Readmission, standby: bool = False
+        self,
+        scope: dict[str, Any],
+        answers: Answers,
+        notes: bytes,
+        readmission: Readmission,
+        standby: bool = False,
     ) -> None:
         self.scope, self._readmission = scope, readmission
-        self.pin_id = True  # false where the plugin keeps ids the same by itself
+        self.stateful = answers.stateful
+        self._clock = answers.clock and re.compile(rb'"%b": ?[\d.]+' % answers.clock.encode())
         self.send: Callable[[bytes], Awaitable[None]] | None = None  # set once a stream has begun
         self.unstreamed = False  # a missing `send` does not show it: a stream may begin late
         self.continues = bool(notes)  # an earlier engine has begun the answer
@@ -57,8 +62,9 @@ class Transcript:
         self._past = decode(notes)
         self._read: dict[int, int] = {}  # how many of those each call has had
         self._watchers: list[Callable[[], None]] = []
-        self._pins = next((note.fields for note in self._past if type(note) is Pins), None)
+        self._pins = next((note for note in self._past if type(note) is Pins), None)
         self._resumed = self._pins is not None  # the client has had events
+        self.ids = Ids(self._pins.seed if self._pins else None)
         self._calls = itertools.count()
         self._one_at_a_time = asyncio.Lock()
         self._muted = self._resumed
@@ -180,12 +186,11 @@ class Transcript:
             await outputs.aclose()
 
     def add_event(self, event: bytes) -> None:
-        if self._muted and b'"error"' not in event[:16]:
+        if self._muted and not event.startswith(ERROR_EVENTS):
             return
-        if self._resumed:
-            for pattern, pinned in zip(_PINNED, self._pins or (), strict=False):
-                if pinned and (found := pattern.search(event)):
-                    event = event[: found.start()] + pinned.encode() + event[found.end() :]
+        time = self._pins.time if self._resumed and self._pins else None
+        if time and self._clock and (found := self._clock.search(event)):
+            event = event[: found.start()] + time.encode() + event[found.end() :]
         self._events.append(event)
 
     def take_marked(self, last: bool = False) -> bytes:
@@ -193,9 +198,9 @@ class Transcript:
         events, notes = b"".join(self._events), self._notes
         self._events, self._notes = [], []
         if events and self._pins is None:
-            found = [self.pin_id and _PINNED[0].search(events), _PINNED[1].search(events)]
-            self._pins = [match[0].decode() if match else None for match in found]
-            notes.insert(0, encode(Pins(self._pins)))
+            found = self._clock.search(events) if self._clock else None
+            self._pins = Pins(self.ids.seed, found[0].decode() if found else None)
+            notes.insert(0, encode(self._pins))
         noted = marks.LOST if self._lost else b",".join(notes)
         return events + marks.mark(marks.END * last + noted) if noted or last else b""
 
