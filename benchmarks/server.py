@@ -103,6 +103,8 @@ class Server:
         """Wait until every client is in mid-answer, and the typical one is far enough in."""
         give_up = time.monotonic() + MIDWAY_DEADLINE
         while True:
+            if error := next((stream.error for stream in streams if stream.error), None):
+                raise SystemExit(f"a request failed before the kill: {error}")
             open_ = [stream for stream in streams if not stream.finished and not stream.error]
             counts = [stream.counts[-1] if stream.counts else 0 for stream in open_]
             all_begun = len(counts) == load.streams and min(counts) > 0

@@ -30,6 +30,8 @@ from shadow_core.base.folder import Folder
 from shadow_core.cli import status
 from shadow_core.cli.load import Stream
 
+SILENT = 2.0  # seconds before the kill
+
 
 def timeline(streams: list[Stream], killed: float) -> list[float]:
     """Tokens a second in each bucket, from two seconds before the kill."""
@@ -86,6 +88,9 @@ async def kill(server: Server, folder: Folder, streams: list[Stream], load: Load
     open_ = await server.midway(streams, load)
     killed = time.monotonic()
     os.kill(victim["device_pids"][0], signal.SIGKILL)
+    # A parser may withhold an answer for long, and that is no pause of ours.
+    speaking = [stream for stream in open_ if stream.times[-1] > killed - SILENT]
+    silent, open_ = len(open_) - len(speaking), speaking
     fresh = await server.ask(server.prompt(16), 1)
     if fresh.error:
         raise SystemExit(f"the request after the kill failed: {fresh.error}")
@@ -98,6 +103,7 @@ async def kill(server: Server, folder: Folder, streams: list[Stream], load: Load
         "killed": killed,
         "first_token_ms": 1000 * (fresh.times[0] - killed),
         "pauses_ms": sorted(round(1000 * pause_at(s, killed), 1) for s in open_),
+        "silent_streams": silent,
         "phases_ms": {"noticed": 1000 * (failover.monotonic - killed)} | failover.phases_ms,
         "cached_tokens": failover.cached_tokens,
         "cached_share_before": list(map(cached_share, before)),

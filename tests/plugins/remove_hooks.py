@@ -16,7 +16,7 @@ for hook in hooks.table:
     with ExitStack() as removed:
         for module, path in hook.places():
             owner, _, name = path.rpartition(".")
-            with suppress(AttributeError):
+            with suppress(AttributeError, ImportError):
                 target = pkgutil.resolve_name(f"{module}:{owner}")
                 removed.enter_context(mock.patch.object(target, name, None))
         try:

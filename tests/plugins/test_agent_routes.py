@@ -94,7 +94,7 @@ def test_a_response_is_continued_with_its_ids_and_numbers(shared, engine, kind):
     body = COMMON | engine.chat_fields | {"input": ASKED, "max_output_tokens": 60} | RESPONSES[kind]
     answer = check_cuts(shared, "/v1/responses", body, through_openai)
     assert answer["output"], answer
-    print(answer["output"])
+    assert kind != "tool call" or "function_call" in [item["type"] for item in answer["output"]]
 
 
 @pytest.mark.parametrize("kind", MESSAGES)
@@ -102,4 +102,4 @@ def test_a_message_is_continued_with_its_blocks(shared, engine, kind):
     body = COMMON | engine.chat_fields | {"messages": ASKED, "max_tokens": 60} | MESSAGES[kind]
     answer = check_cuts(shared, "/v1/messages", body, through_anthropic)
     assert answer["content"], answer
-    print(answer["content"])
+    assert kind != "tool call" or "tool_use" in [block["type"] for block in answer["content"]]

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.engine
 # How a body is framed, and when it was sent, may differ.
 PER_CONNECTION = {"connection", "content-length", "date", "keep-alive", "transfer-encoding"}
 # These differ between two runs of one engine, or with what its cache holds.
-PER_RUN = re.compile(r"(.*_)?(ids?|created|at|ts|time|latency|timestamp)$|.*cache.*|.*_details")
+PER_RUN = re.compile(
+    r"(.*_)?(ids?|operationId|created|at|ts|time|latency|timestamp)$|.*cache.*|.*_details"
+)
 LASTING = {"input_ids", "output_ids", "prompt_token_ids", "token_ids"}
 UVICORNS_REFUSAL = b"Invalid HTTP request received."
 

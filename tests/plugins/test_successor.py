@@ -1,6 +1,7 @@
 """A successor is the same server as the engine before it, and no one request can end it."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -28,7 +29,7 @@ def counted(metrics):
     """The series that count requests or tokens, and are not zero."""
     samples = [line.rsplit(" ", 1) for line in metrics.splitlines() if line[:1] not in "#"]
     counts = [s for s in samples if s[0].partition("{")[0].endswith(("_total", "_count"))]
-    counts = [s for s in counts if "request" in s[0] or "token" in s[0]]
+    counts = [s for s in counts if re.search("request|token", s[0].partition("{")[0])]
     engines = [s for s in counts if not s[0].startswith("shadow_") and "/metrics" not in s[0]]
     assert engines and len({name for name, _ in samples}) == len(samples)
     return {name: float(value) for name, value in engines if float(value)}
@@ -74,6 +75,7 @@ def text_of(worker, prompt, **fields):
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("engine", [setups.Vllm(), setups.Sglang()], ids=lambda engine: engine.name)
 def test_a_worker_stays_the_server_that_was_started(engine, serve, tmp_path):
     """One worker for all of this, since each engine's start is slow."""
     config, template, drift = (tmp_path / name for name in ("c.yaml", "t.jinja", "drift"))

@@ -25,7 +25,7 @@ def test_doctor_finds_every_hook(newest):
     result = subprocess.run(
         command, env=os.environ | ENV, capture_output=True, text=True, timeout=PATIENCE
     )
-    assert result.returncode == 0 and "vllm has every hook" in result.stdout, result
+    assert result.returncode == 0 and "has every hook and attribute" in result.stdout, result
 
 
 def test_every_kind_of_stream_survives_a_kill(serve, newest):

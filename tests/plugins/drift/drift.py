@@ -9,8 +9,12 @@ import os
 import types
 from pathlib import Path
 
+from shadow_core.base.settings import IN_ENGINE_VARIABLE
+
 
 def _wanted():
+    if IN_ENGINE_VARIABLE not in os.environ:
+        return ""
     os.environ.setdefault("DRIFTED", Path(os.environ["DRIFT"]).read_text())  # for a whole engine
     return os.environ["DRIFTED"]
 
