@@ -16,9 +16,11 @@ _REFUSED = """
     /checkpoint/prepare /checkpoint/restore /adapters
 """
 
+_MAKE_IDS = "entrypoints/ parser/ tool_parsers/ renderers/chat_utils"
+
 ROUTES = Routes(
     continued=USUAL,
-    ids_from=("/vllm/entrypoints/", "/vllm/parser/", "/vllm/tool_parsers/"),
+    ids_from=[f"/vllm/{part}" for part in _MAKE_IDS.split()],
     refused=set(_REFUSED.split()),
     replayed={
         "/v1/load_lora_adapter": Change("lora_name"),

@@ -17,19 +17,26 @@ from tests.plugins.setups import CHAT_MODEL, KEY
 
 pytestmark = pytest.mark.engine
 ASKED = [{"role": "user", "content": "Weather?"}]
+# Otherwise all that this model writes is reasoning. vLLM looks for its end in the prompt too.
+DIRECTLY = [{"role": "user", "content": "Weather? </think> "}]
 COMMON = {"model": CHAT_MODEL, "temperature": 0}
 SMALL = CITY | {"properties": {"city": {"enum": ["Oslo", "Lima"]}}, "additionalProperties": False}
+ANSWERING = {"input": DIRECTLY, "reasoning": {"effort": "none"}}
 RESPONSES = {
-    "text": {},
-    "tool call": {
+    "reasoning": {},
+    "tool call": ANSWERING
+    | {
         "tools": [{"type": "function", "name": "weather", "parameters": SMALL, "strict": True}],
         "tool_choice": "required",
     },
-    "schema": {"text": {"format": {"type": "json_schema", "name": "place", "schema": SMALL}}},
+    "schema": ANSWERING
+    | {"text": {"format": {"type": "json_schema", "name": "place", "schema": SMALL}}},
 }
 MESSAGES = {
-    "text": {},
+    "reasoning": {},
     "tool call": {
+        "messages": DIRECTLY,
+        "thinking": {"type": "disabled"},
         "tools": [{"name": "weather", "input_schema": SMALL}],
         "tool_choice": {"type": "tool", "name": "weather"},
     },
@@ -71,6 +78,11 @@ def outline(data):
     return re.sub(r'("\w*cache\w*"|"input_tokens"): \d+', "", json.dumps(kept))
 
 
+def skip_unless_dictated(engine, kind):
+    if engine.name == "sglang" and kind != "reasoning":
+        pytest.skip("on these routes SGLang's grammar waits for this model to end its reasoning")
+
+
 def check_cuts(worker, route, body, accumulate):
     active = worker.engine("active")["id"]
     cutting = cut_everywhere(worker, active, route, body | {"stream": True}, KEY, alone=True)
@@ -91,15 +103,17 @@ def check_cuts(worker, route, body, accumulate):
 
 @pytest.mark.parametrize("kind", RESPONSES)
 def test_a_response_is_continued_with_its_ids_and_numbers(shared, engine, kind):
-    body = COMMON | engine.chat_fields | {"input": ASKED, "max_output_tokens": 60} | RESPONSES[kind]
+    skip_unless_dictated(engine, kind)
+    body = COMMON | {"input": ASKED, "max_output_tokens": 60} | RESPONSES[kind]
     answer = check_cuts(shared, "/v1/responses", body, through_openai)
-    assert answer["output"], answer
-    assert kind != "tool call" or "function_call" in [item["type"] for item in answer["output"]]
+    wanted = {"reasoning": "reasoning", "tool call": "function_call", "schema": "message"}[kind]
+    assert wanted in [item["type"] for item in answer["output"]], answer["output"]
 
 
 @pytest.mark.parametrize("kind", MESSAGES)
 def test_a_message_is_continued_with_its_blocks(shared, engine, kind):
-    body = COMMON | engine.chat_fields | {"messages": ASKED, "max_tokens": 60} | MESSAGES[kind]
+    skip_unless_dictated(engine, kind)
+    body = COMMON | {"messages": ASKED, "max_tokens": 60} | MESSAGES[kind]
     answer = check_cuts(shared, "/v1/messages", body, through_anthropic)
-    assert answer["content"], answer
-    assert kind != "tool call" or "tool_use" in [block["type"] for block in answer["content"]]
+    wanted = {"reasoning": "thinking", "tool call": "tool_use"}[kind]
+    assert wanted in [block["type"] for block in answer["content"]], answer["content"]
