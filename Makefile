@@ -8,9 +8,9 @@ installed = $(patsubst %,.venvs/%/.installed,$1)
 
 # The tests run in parts side by side, each as soon as what it needs is installed.
 SIDE_BY_SIDE = $(MAKE) --no-print-directory --keep-going --output-sync=target
-TEST := test-vllm test-sglang test-standin
+TEST := test-vllm test-sglang test-keeper test-supervisor test-rest
 OTHER_VERSIONS := vllm-newest sglang-newest vllm-oldest
-EXTENDED := extended-vllm $(OTHER_VERSIONS:%=extended-%) extended-sglang
+EXTENDED := extended-vllm extended-sglang $(OTHER_VERSIONS:%=extended-%) extended-standin
 
 .PHONY: demo test extended quick lint $(TEST) $(EXTENDED)
 .PRECIOUS: .venvs/%/.installed
@@ -19,10 +19,13 @@ demo: $(call installed,$(DEMO_ENGINE))
 	.venvs/$(DEMO_ENGINE)/bin/python examples/demo.py '$(MODEL)'
 
 test:
-	$(SIDE_BY_SIDE) --jobs=3 $(TEST)
+	$(SIDE_BY_SIDE) --jobs=4 $(TEST)
 
-test-standin: $(call installed,vllm routers)
-	$(BIN)/pytest -m 'not engine and not extended'
+test-keeper test-supervisor: test-%: $(call installed,routers)
+	$(BIN)/pytest -m 'not extended' tests/$*
+
+test-rest: $(call installed,vllm)
+	$(BIN)/pytest -m 'not engine and not extended' --ignore tests/keeper --ignore tests/supervisor
 
 test-vllm: $(call installed,vllm)
 	$(BIN)/pytest -m 'engine and not extended' -k 'not sglang'
@@ -31,19 +34,22 @@ test-sglang: $(call installed,sglang)
 	$(BIN)/pytest -m 'engine and not extended' -k sglang
 
 extended:
-	$(SIDE_BY_SIDE) --jobs=2 $(EXTENDED)
+	$(SIDE_BY_SIDE) --jobs=3 $(EXTENDED)
 
-extended-vllm: $(call installed,vllm routers)
-	$(BIN)/pytest -m extended -k 'not (sglang or vllm-oldest or vllm-newest)'
+extended-standin: $(call installed,routers)
+	$(BIN)/pytest -m 'extended and not engine'
 
-extended-sglang: $(call installed,sglang routers)
-	$(BIN)/pytest -m extended -k 'sglang and not sglang-newest'
+extended-vllm: $(call installed,vllm)
+	$(BIN)/pytest -m 'extended and engine' -k 'not (sglang or vllm-oldest or vllm-newest)'
+
+extended-sglang: $(call installed,sglang)
+	$(BIN)/pytest -m 'extended and engine' -k 'sglang and not sglang-newest'
 
 $(OTHER_VERSIONS:%=extended-%): extended-%: .venvs/%/.installed
 	$(BIN)/pytest -m extended -k $*
 
 quick: $(DEV)
-	$(BIN)/pytest -m 'not slow and not engine'
+	$(BIN)/pytest -m 'not (slow or engine or extended)'
 
 lint: $(DEV)
 	$(BIN)/ruff check .

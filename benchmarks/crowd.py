@@ -48,7 +48,7 @@ async def crowd(worker: Worker, count: int, kill: bool) -> dict[str, float]:
 
 if __name__ == "__main__":
     raise_descriptor_limit()
-    for count in (1000, 2000, 4000):
+    for count in (1000, 4000):
         with tempfile.TemporaryDirectory() as home:
             worker = Worker([*STANDIN, "--step", STEP], Path(home), patience=120)
             try:

@@ -25,7 +25,8 @@ from shadow_core.cli import status
 ROOT = Path(__file__).parent.parent
 STANDIN = [sys.executable, "-m", "tests.standin"]
 CLI = [sys.executable, "-m", "shadow_core.cli"]
-_ports = iter(range(10_000 + os.getpid() % 20 * 1000, 32_768))
+_ports = iter(range(10_000 + os.getpid() % 20 * 1000, 31_000))
+_claims = []
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -46,9 +47,12 @@ def wait_for(condition, what="a condition", timeout=30):
 
 
 def free_port():
-    """Never the same one twice, and below those that the kernel gives to outgoing connections."""
+    """No other run of the tests takes it, nor does the kernel for an outgoing connection."""
+    claim = socket.socket(socket.AF_UNIX)
     for port in _ports:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            claim.bind(f"\0shadow-engine tests, port {port}")
+            _claims.append(claim)
             return port
     raise AssertionError("no port is free")
 

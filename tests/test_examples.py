@@ -92,6 +92,7 @@ def test_the_single_containers_liveness_check_finds_its_worker(spawn, tmp_path):
 def test_an_outage_alerts_for_as_long_as_it_lasts(tmp_path):
     series = {"active": "0x5 1x5 0x120", "has_served": "0x5 1x126"}
     case = {
+        "interval": "1m",
         "input_series": [{"series": f"shadow_engine_{k}", "values": v} for k, v in series.items()],
         "promql_expr_test": [
             {

@@ -77,8 +77,9 @@ class Exchange:
 
     def progress(self) -> Progress | None:
         # A stream's notes say how its first events were spelt only once those have been sent.
-        begun = self._delivered or self._reply is None
-        return Progress(self._head, self._body, self._notes) if self._notes and begun else None
+        if self._notes and (self._delivered or self._reply is None):
+            return Progress(self._head, self._body, self._notes, logged=self._delivered)
+        return None
 
     async def run(self, receive: Receive, send: Send) -> None:
         watching = None

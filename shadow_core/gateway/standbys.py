@@ -16,6 +16,7 @@ class Progress(NamedTuple):
     head: RequestHead
     body: Sequence[bytes]
     notes: bytearray
+    logged: bool
 
 
 class Followed(Protocol):
@@ -37,14 +38,14 @@ class Standby:
         return self._client is not None
 
     def update(self, client: EngineClient, progress: Progress) -> None:
-        head, body, notes = progress
+        head, body, notes, logged = progress
         if self._client is client:
             if len(notes) > self._sent and client.has_sent(self._id):
                 client.tunnel.send(Follow(self._id, self._take_new(notes), promoted=False))
         elif self._tries < MAX_TRIES:
             self.drop()
             self._client, self._sent, self._tries = client, len(notes), self._tries + 1
-            self._id = client.open(self, head, body, bytes(notes), logged=True, standby=True)
+            self._id = client.open(self, head, body, bytes(notes), logged, standby=True)
 
     def _take_new(self, notes: bytearray) -> bytes:
         new, self._sent = bytes(notes[self._sent + 1 :]), len(notes)  # without the comma

@@ -27,6 +27,8 @@ ATTRIBUTES = {
     "vllm.config:LoggingConfig": "formatter>=0.35 pylogging_config_file>=0.32",
     "vllm.config:SchedulerConfig": "max_num_queued_reqs>=0.32 max_num_queued_tokens>=0.32",
     "vllm.config:SpeculativeConfig": "method model num_speculative_tokens",
+    "torch:": "zeros?",
+    "torch:Generator": "get_offset? set_offset?",
     "transformers:PretrainedConfig": "_commit_hash?",
     # The API server.
     "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat": "parser_cls",

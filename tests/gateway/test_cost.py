@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 MIB = 1 << 20
 
 
+@pytest.mark.extended
 def test_no_held_request_times_out_while_an_engine_serves(standin):
     raise_descriptor_limit()
     worker = standin("--shadow-hold-timeout", 5, "--step", 0.05)

@@ -50,3 +50,14 @@ def test_json_logs_are_all_json_and_name_their_engine(standin):
     sources = {line["message"]: line["source"] for line in lines}
     assert sources["its own"] == sources["a bare line"] == "engine-1"
     assert {"supervisor", "gateway", "gms", "engine-2"} <= {*sources.values()}
+
+
+def test_the_access_log_has_each_continued_request_once(worker):
+    stream = Stream(worker.url, {"prompt": "s", "max_tokens": 400}).after(3)
+    with ThreadPoolExecutor() as pool:
+        whole = pool.submit(worker.complete, "w", 400)
+        wait_for(lambda: worker.metrics()["shadow_engine_standbys"] == 2)
+        worker.kill()
+    assert stream.finished().done and whole.result()["usage"]["made_here"] < 400
+    worker.stop(signal.SIGTERM)
+    assert worker.log.count('"POST /v1/completions HTTP/1.1" 200') == 2

@@ -45,7 +45,9 @@ def test_a_standby_ends_with_its_request(worker):
     assert worker.metrics()["shadow_engine_standbys"] == 0 and "Traceback" not in worker.log
 
 
-@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [signal.SIGSTOP, pytest.param(signal.SIGKILL, marks=pytest.mark.extended)]
+)
 def test_the_active_engine_never_waits_for_its_shadow(standin, number):
     worker = standin("--shadow-hang-timeout", 600)
     worker.armed()

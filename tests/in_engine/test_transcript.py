@@ -46,7 +46,7 @@ async def engine(plan, notes, name, merge):
                 for _ in range({0: 0, 1: 2}.get(token, 1)):
                     event = {
                         "id": id,
-                        "created": int(name[1:]),
+                        "created": ord(name[-1]),
                         "call": call,
                         "text": f'{token}\n:shadow 9\n\n"id":"x"',
                     }

@@ -110,6 +110,7 @@ def test_dynamos_frontend_through_a_kill(worker, spawn, tmp_path):
     assert bridge.stop(signal.SIGTERM) == 0
 
 
+@pytest.mark.extended
 def test_a_worker_with_a_key_is_usable_behind_a_router(router, standin):
     router.start()
     worker = standin("--shadow-router", router.url, "--api-key", SECRET)
@@ -124,7 +125,8 @@ def test_a_worker_with_a_key_is_usable_behind_a_router(router, standin):
     assert SECRET not in worker.log
 
 
-def test_a_router_takes_the_gateways_refusals_to_its_other_worker(router, standin, tmp_path):
+@pytest.mark.extended
+def test_the_gateways_refusals_turn_a_router_to_its_other_worker(router, standin, tmp_path):
     router.start()
     sound, failing = (standin("--shadow-router", router.url, *f) for f in ([], HOLD_BRIEFLY))
     sound.armed()
@@ -137,5 +139,7 @@ def test_a_router_takes_the_gateways_refusals_to_its_other_worker(router, standi
     refusals = 'shadow_engine_requests_failed_total{reason="unavailable"}'
     with Load(router.url, model="standin") as load:
         wait_for(lambda: failing.metrics()[refusals] >= 2)
-        load.for_a_while()
-    assert_all_right(load)
+        wait_for(lambda: [stream.status for stream in load.streams[-20:]] == [200] * 20, timeout=90)
+    # A router that keeps a prompt on one worker may try only that one, until its breaker opens.
+    for stream in load.streams:
+        assert stream.status == 503 or stream.text() == expected(stream.prompt, 30)

@@ -232,6 +232,7 @@ def test_a_client_that_leaves_during_a_takeover_cancels_its_request(worker, tmp_
     wait_for(lambda: worker.json("/state")["running"] == 0)
 
 
+@pytest.mark.extended
 @pytest.mark.slow
 def test_a_client_that_does_not_read_holds_up_no_other(standin):
     worker = standin("--step", "0")

@@ -2,14 +2,13 @@
 
 import os
 import signal
-import socket
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import MappingProxyType
 
 import pytest
 
-from tests.harness import ROOT, Process, Worker, answers, program, wait_for
+from tests.harness import ROOT, Process, Worker, answers, free_port, program, wait_for
 from tests.plugins import tiny_model
 
 CHAT_MODEL = str(tiny_model.PATH)
@@ -32,7 +31,6 @@ QUICK_START = {
     "TORCH_COMPILE_DISABLE": "1",  # vLLM's sampler would build C++ even with --enforce-eager
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single rank shares the core's process, as on a GPU
 }
-_claims = []
 
 
 def downloaded(model):
@@ -66,22 +64,11 @@ def sglang(model=CHAT_MODEL, venv="sglang"):
     return [*launcher, "--model-path", _ready(model), *flags.split()]
 
 
-def claim_port():
-    """A port that no other run of the tests will take, though an engine is slow to bind it."""
-    claim = socket.socket(socket.AF_UNIX)
-    for port in range(31_000, 32_768):
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            claim.bind(f"\0shadow-engine tests, port {port}")
-            _claims.append(claim)
-            return port
-    raise AssertionError("no port is free")
-
-
 class Stock(Process):
     """A real engine with no shadow."""
 
     def __init__(self, command, home, env=None):
-        self.port = claim_port()
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         env = ENV | QUICK_START | (env or {})
         super().__init__([*command, "--port", self.port], home / "stock.log", env)
@@ -113,7 +100,7 @@ class RealWorker(Worker):
         ]
         ours = {"BRAKES": str(self.brakes), "PYTHONPATH": ":".join(map(str, path))}
         super().__init__(
-            command, home, ENV | QUICK_START | ours | (env or {}), claim_port(), PATIENCE
+            command, home, ENV | QUICK_START | ours | (env or {}), free_port(), PATIENCE
         )
 
     def metrics(self):

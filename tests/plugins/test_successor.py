@@ -36,9 +36,10 @@ def counted(metrics):
 
 
 @pytest.mark.vllm
-def test_the_checks_before_parking_are_in_no_metric(shared):
+def test_checks_and_standbys_count_as_no_tokens(shared):
     shared.armed()
-    assert counted(directly(shared, shared.engine("shadow"), "/metrics").body.decode()) == {}
+    counts = counted(directly(shared, shared.engine("shadow"), "/metrics").body.decode())
+    assert [name for name in counts if name.startswith("vllm:")] == []
 
 
 def test_a_request_that_cannot_be_continued_fails_alone(shared, engine):

@@ -160,6 +160,11 @@ def test_a_stream_under_the_root_path_survives_a_kill(shared, stock, takeover):
 
 
 @pytest.mark.kills
+def test_the_new_engine_does_not_count_standbys_that_came_and_went(shared, takeover):
+    assert not any(count for name, count in shared.metrics().items() if "/v1/messages" in name)
+
+
+@pytest.mark.kills
 def test_the_cache_is_kept_and_its_salts_are_kept_apart(shared, takeover):
     assert (takeover.failover["from"], takeover.failover["cache"]) == (takeover.old["id"], "kept")
     assert takeover.hits > 100 and takeover.hits_after == {"a": takeover.hits, "b": 0}

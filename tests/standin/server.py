@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import logging
 import multiprocessing
 import os
 import socket
@@ -212,6 +213,7 @@ class Server:
 
             app = FastAPI(routes=routes, root_path=self.args["root_path"])
         config = uvicorn.Config(app, log_level="warning")
+        logging.getLogger("uvicorn.access").setLevel(logging.INFO)
         with me.guard():
             await uvicorn.Server(config).serve()
 

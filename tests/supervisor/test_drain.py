@@ -33,6 +33,7 @@ def test_busy_clients_do_not_keep_a_worker_from_stopping(worker):
     assert any(stream.status == 503 for stream in load.streams)
 
 
+@pytest.mark.extended
 def test_a_client_that_is_far_behind_gets_every_byte(standin):
     worker = standin("--step", 0)
     worker.armed()

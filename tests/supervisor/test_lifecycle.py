@@ -92,7 +92,7 @@ def test_a_shadow_that_disagrees_is_not_armed(worker, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("role", ["starting", "shadow"])
+@pytest.mark.parametrize("role", [pytest.param("starting", marks=pytest.mark.extended), "shadow"])
 def test_a_shadow_that_loses_any_process_is_replaced(worker, role):
     active = worker.engine("active")
     for index in range(4):
@@ -106,7 +106,7 @@ def test_a_shadow_that_loses_any_process_is_replaced(worker, role):
 
 
 @slow
-@pytest.mark.parametrize("role", ["active", "shadow"])
+@pytest.mark.parametrize("role", ["active", pytest.param("shadow", marks=pytest.mark.extended)])
 @pytest.mark.parametrize("index", [0, 1, 2])
 def test_a_stopped_process_is_a_hang(standin, role, index):
     worker = standin("--shadow-hang-timeout", 2)

@@ -58,7 +58,10 @@ def test_a_full_file_system(standin, started, tmp_path):
         subprocess.run(["umount", "--lazy", small], check=True)
 
 
-@pytest.mark.parametrize("pattern", ["history.json", "*.*", "*", "engines/*/*"])
+@pytest.mark.parametrize(
+    "pattern",
+    ["*", *(pytest.param(p, marks=pytest.mark.extended) for p in ("history.json", "engines/*/*"))],
+)
 def test_deleted_files(worker, pattern):
     worker.json("/load", {"name": "a"})
     active = worker.armed()
@@ -147,6 +150,7 @@ def test_a_shadow_that_cannot_be_started_for_now(worker):
     assert worker.armed()["id"] == active["id"]
 
 
+@pytest.mark.extended
 def test_a_frozen_worker_is_not_a_hung_one(standin):
     worker = standin("--shadow-hang-timeout", 2)
     active, family = worker.armed(), worker.family()
@@ -161,7 +165,8 @@ def test_a_frozen_worker_is_not_a_hung_one(standin):
     assert worker.family() == family
 
 
-@pytest.mark.parametrize("quirk", ["stuck", pytest.param("slow", marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("quirk", ["stuck", "slow"])
 def test_a_start_that_hangs_is_tried_again_and_a_slow_one_is_not(standin, tmp_path, quirk):
     worker = standin("--shadow-hang-timeout", 1, patience=60)
     active, shadow = worker.armed(), worker.engine("shadow")
