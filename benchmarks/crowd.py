@@ -25,8 +25,8 @@ TOKENS, STEP = 15, 1.0
 
 
 async def crowd(worker: Worker, count: int, kill: bool) -> dict[str, float]:
-    victim = worker.armed()["device_pids"][0]
-    gateway = psutil.Process(worker.status()["gateway"]["pid"])
+    victim = (await asyncio.to_thread(worker.armed))["device_pids"][0]
+    gateway = psutil.Process((await asyncio.to_thread(worker.status))["gateway"]["pid"])
     streams, began = [Stream() for _ in range(count)], time.monotonic()
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         fields = {"prompt": "s", "max_tokens": TOKENS}
