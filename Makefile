@@ -9,7 +9,7 @@ installed = $(patsubst %,.venvs/%/.installed,$1)
 # The tests run in parts side by side, each as soon as what it needs is installed.
 SIDE_BY_SIDE = $(MAKE) --no-print-directory --keep-going --output-sync=target
 TEST := test-vllm test-sglang test-keeper test-supervisor test-rest
-OTHER_VERSIONS := vllm-newest sglang-newest vllm-oldest
+OTHER_VERSIONS := vllm-oldest sglang-newest vllm-newest
 EXTENDED := extended-vllm extended-sglang $(OTHER_VERSIONS:%=extended-%) extended-standin
 
 .PHONY: demo test extended quick lint $(TEST) $(EXTENDED)

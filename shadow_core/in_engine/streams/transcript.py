@@ -168,6 +168,8 @@ class Transcript:
         A `parsed` stream never waits, since that would change where its outputs are cut.
         """
         try:
+            if self.stateful and self._events:  # it has opened the response, before any token
+                await self.flush()
             async for output, steps in outputs:
                 async with self._one_at_a_time:
                     self._muted = steps is None
@@ -182,6 +184,9 @@ class Transcript:
                     await asyncio.sleep(0)  # a long replay must not hold up other requests
                 elif self._resumed and not parsed:
                     await self._readmission.give_way()
+        except Exception:
+            self._muted = False  # the client must hear how it ended
+            raise
         finally:
             await outputs.aclose()
 
