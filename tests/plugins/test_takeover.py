@@ -161,7 +161,8 @@ def test_a_stream_under_the_root_path_survives_a_kill(shared, stock, takeover):
 
 @pytest.mark.kills
 def test_the_new_engine_does_not_count_standbys_that_came_and_went(shared, takeover):
-    assert not any(count for name, count in shared.metrics().items() if "/v1/messages" in name)
+    counts = [item for item in shared.metrics().items() if "_created" not in item[0]]
+    assert not any(count for name, count in counts if "/v1/messages" in name)
 
 
 @pytest.mark.kills
