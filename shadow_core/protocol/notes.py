@@ -10,6 +10,8 @@ from typing import Any
 
 import msgspec
 
+from shadow_core.protocol.records import as_plain
+
 # How an engine's event begins if it says that the answer has failed.
 ERROR_EVENTS = (b'data: {"error"', b"event: error")
 
@@ -44,7 +46,7 @@ def encode(note: Note) -> bytes:
     if type(note) is int:
         return b"%d" % note
     # msgspec's own JSON would turn an infinite log-probability into null.
-    return json.dumps(msgspec.to_builtins(note), separators=(",", ":")).encode()
+    return json.dumps(msgspec.to_builtins(note, enc_hook=as_plain), separators=(",", ":")).encode()
 
 
 def decode(notes: bytes) -> list[Note]:

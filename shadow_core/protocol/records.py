@@ -70,10 +70,19 @@ def _by_op(family: type[K]) -> dict[str, type[K]]:
     return {name: kind for member in members for name, kind in member.items()}
 
 
+def as_plain(value: object) -> object:
+    """Engines have kinds of text and number of their own, which msgspec does not take."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    raise TypeError(f"a {type(value).__name__} cannot be sent")
+
+
 def encode(record: Record) -> bytes:
     # msgspec's own JSON would turn an infinite log-probability into null.
     head = {"protocol": VERSION, "op": op(type(record))}
-    return json.dumps(head | msgspec.to_builtins(record)).encode()
+    return json.dumps(head | msgspec.to_builtins(record, enc_hook=as_plain)).encode()
 
 
 def decode(data: bytes | str, *families: type[K]) -> K:

@@ -38,6 +38,12 @@ def test_a_record_arrives_as_it_was_sent(record):
     assert records.decode(records.encode(record), engine.Event) == record
 
 
+def test_an_engines_own_kinds_of_text_and_number_arrive_as_plain_ones():
+    values = {"text": "a", "whole": 3, "real": 0.5}
+    own = {name: type("Own", (type(value),), {})(value) for name, value in values.items()}
+    assert records.decode(records.encode(engine.Identity(own)), engine.Identity).parts == values
+
+
 @pytest.mark.parametrize(
     ("fields", "said"),
     [
