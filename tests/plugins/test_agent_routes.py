@@ -107,6 +107,8 @@ def test_a_response_is_continued_with_its_ids_and_numbers(shared, engine, kind):
     body = COMMON | {"input": ASKED, "max_output_tokens": 60} | RESPONSES[kind]
     answer = check_cuts(shared, "/v1/responses", body, through_openai)
     wanted = {"reasoning": "reasoning", "tool call": "function_call", "schema": "message"}[kind]
+    if engine.version == "oldest":  # with these options its unbroken response is plain text too
+        wanted = "message"
     assert wanted in [item["type"] for item in answer["output"]], answer["output"]
 
 
