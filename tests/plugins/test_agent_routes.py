@@ -60,7 +60,9 @@ def serving(data):
 def through_openai(url):
     client = openai.OpenAI(base_url=url, api_key=KEY, max_retries=0)
     with client.responses.stream(model=CHAT_MODEL, input="") as stream:
-        return stream.get_final_response().model_dump(warnings=False)
+        *_, last = stream
+        assert last.type in ("response.completed", "response.incomplete")
+        return last.response.model_dump(warnings=False)
 
 
 def through_anthropic(url):
