@@ -8,7 +8,7 @@ installed = $(patsubst %,.venvs/%/.installed,$1)
 
 # The tests run in parts side by side, each as soon as what it needs is installed.
 SIDE_BY_SIDE = $(MAKE) --no-print-directory --keep-going --output-sync=target
-TEST := test-vllm test-sglang test-keeper test-supervisor test-rest
+TEST := test-vllm test-sglang test-rest test-keeper test-supervisor
 OTHER_VERSIONS := vllm-oldest sglang-newest vllm-newest
 EXTENDED := extended-vllm extended-sglang $(OTHER_VERSIONS:%=extended-%) extended-standin
 

@@ -117,6 +117,7 @@ def test_without_the_flag_only_the_command_line_is_loaded(plugin):
         ("sglang", "managers/scheduler.py", "flush_wrapper", "Scheduler.flush_wrapper"),
     ],
 )
+@pytest.mark.extended
 def test_an_attribute_that_a_real_engine_has_lost_is_named(tmp_path, engine, file, name, said):
     python = program(engine, "python")
     (installed,) = python.parent.parent.glob(f"lib/python*/site-packages/{engine}")

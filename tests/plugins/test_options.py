@@ -65,6 +65,7 @@ def lose_the_second_rank(worker, model, **how):
     assert failover["cached_tokens"] > 0
 
 
+@extended
 def test_vllm_on_two_ranks_from_a_config_file(serve, tmp_path):
     config = tmp_path / "c.yaml"
     config.write_text("\ufefftensor-parallel-size: 2\r\nshadow_hang_timeout: 60\r\n", newline="")

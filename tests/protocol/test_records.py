@@ -60,7 +60,7 @@ def test_a_wrong_record_is_refused_by_name(fields, said):
         records.decode(json.dumps(sound | fields), engine.Order)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_mypy_catches_a_misspelt_order_or_field(tmp_path):
     (tmp_path / "misspelt.py").write_text(MISSPELT)
     command = [sys.executable, "-m", "mypy", tmp_path / "misspelt.py"]
