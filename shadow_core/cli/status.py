@@ -70,13 +70,15 @@ async def gather(folder: Folder) -> dict[str, Any]:
     for failover in failovers:
         del failover["monotonic"]
     return {
-        "engines": list(map(_describe, engines)),
+        "engines": [_describe(engine) for engine in engines if not engine.state.is_spare],
+        "spare": next((_describe(engine) for engine in engines if engine.state.is_spare), None),
         "armed": any(engine.state.role == "shadow" for engine in engines),
         "gms": msgspec.to_builtins(services),
         "gateway": gateway and {"pid": gateway.pid, "address": gateway.listen.url()},
         "supervisor": msgspec.to_builtins(supervisor),
         "failovers": sum(past.causes.values()),
         "last_failovers": failovers,
+        "dropped_blocks": past.dropped_blocks,
     }
 
 
@@ -96,11 +98,15 @@ async def show(args: argparse.Namespace) -> int:
         memory = ", ".join(f"{kind} {_gib(size)}" for kind, size in engine["memory"].items())
         detail = engine["phase"] + (f"; KV {engine['kv']}; {memory}" if memory else "")
         print(f"{engine['id']:14} {engine['role']:9} pid {engine['pid']:<8} {detail}")
+    if spare := status["spare"]:
+        print(f"{spare['id']:14} {'spare':9} pid {spare['pid']:<8} {spare['phase']}")
     for service in status["gms"]:
         print(f"{'gms':24} pid {service['pid']:<8} {_gib(service['bytes'])} on {service['device']}")
     if gateway := status["gateway"]:
         print(f"{'gateway':24} pid {gateway['pid']:<8} {gateway['address']}")
     print(f"\n{'Armed' if status['armed'] else 'NOT ARMED'}. Failovers: {status['failovers']}.")
+    if status["dropped_blocks"]:
+        print(f"KV blocks that failed their check, and were dropped: {status['dropped_blocks']}.")
     if (supervisor := status["supervisor"]) and supervisor["failed_starts"]:
         print(
             f"Failed starts in a row: {supervisor['failed_starts']}; next try in "

@@ -76,6 +76,7 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"shadow_engine_{name}", text, value)
         for name, text, value in (
             ("cache_kept", "Failovers that kept the cache.", past.kept),
+            ("cache_blocks_dropped", "KV blocks that failed their check.", past.dropped_blocks),
             ("requests_held", "Times that a request waited for an engine.", counts["held"]),
         ):
             yield CounterMetricFamily(f"shadow_engine_{name}", text, value)

@@ -26,6 +26,7 @@ from shadow_core.protocol.transport import Channel
 
 GONE_DEADLINE = 120.0
 _PR_SET_CHILD_SUBREAPER = 36
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 _FIRST_VICTIM = b"1000"  # the highest oom_score_adj
 
 
@@ -56,9 +57,11 @@ def was_killed(zombie: psutil.Process) -> bool:
     return _stat(zombie.pid)[1] == -signal.SIGKILL
 
 
-def death_of(pid: int) -> Ending:
+def death_of(pid: int, known_code: int = 0) -> Ending:
     name, code = _stat(pid)
-    return Ending("killed", f"{name} {describe_exit(code) if code else 'died'}")
+    code = known_code or code
+    reason = f"{name} {describe_exit(code) if code else 'died'}"
+    return Ending("killed", reason, crashed=code > 0 or -code in _CRASHES)
 
 
 class EngineProcesses:
@@ -178,7 +181,7 @@ class EngineProcesses:
 
     async def _watch_top(self) -> None:
         if (code := await self._top.exited()) < 0:
-            self.end(Ending("killed", f"{_stat(self._top.pid)[0]} {describe_exit(code)}"))
+            self.end(death_of(self._top.pid, code))
         else:
             reason = f"the engine exited with status {code}; its log is above"
             self.end(Ending("error", reason, transient=False))

@@ -14,7 +14,7 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.base.logs import log
 from shadow_core.protocol.engine import ProbeAnswer
 from shadow_core.protocol.engine_client import EngineClient, Response, json_request
-from shadow_core.protocol.notes import count_tokens
+from shadow_core.protocol.notes import ERROR_EVENTS, count_tokens
 from shadow_core.protocol.tunnel import Body
 
 PROMPTS = (
@@ -25,7 +25,6 @@ PROMPTS = (
 LOGPROB_TOLERANCE = 0.3
 MIN_COSINE = 0.99
 IMAGE_SIDE = 448
-_ERROR_EVENT = b'data: {"error"'
 
 
 def agree(ours: ProbeAnswer, theirs: ProbeAnswer) -> bool:
@@ -53,6 +52,10 @@ def _length(parts: list[Body]) -> tuple[int, int]:
     events = (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
     texts = [choice for event in events for choice in event["choices"] if choice["text"]]
     return sum(count_tokens(part.notes or b"") for part in parts), len(texts)
+
+
+def _has_failed(response: Response) -> bool:
+    return any(error in response.body for error in ERROR_EVENTS)
 
 
 def _noise() -> bytes:
@@ -143,13 +146,13 @@ class Probe:
             route, fields = "/v1/completions", fields | {"prompt": words}
         whole = await self._post(route, fields, b"")
         cut = next((part for part in whole.parts if part.notes and part.more), None)
-        if cut is None or _ERROR_EVENT in whole.body:
+        if cut is None or _has_failed(whole):
             return
         rest = await self._post(route, fields, cut.notes)
         # A chat may fail for no fault of ours: its parsers are given tokens from scratch KV.
         if temperature:
             return
-        if rest.status != 200 or _ERROR_EVENT in rest.body:
+        if rest.status != 200 or _has_failed(rest):
             said = f"{rest.status} {rest.body[-300:]!r}"
             raise ShadowError(f"this engine cannot continue a stream: {said}")
         if len(ids := set(re.findall(rb'"id": ?"[^"]*"', cut.data + rest.body))) > 1:

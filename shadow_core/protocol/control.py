@@ -57,6 +57,7 @@ class State(Record):
     term: Term
     leaving: Leaving | None = None
     ended: bool = False
+    is_spare: bool = False  # it may not use its devices until the shadow is promoted or dies
 
     @property
     def is_draining(self) -> bool:

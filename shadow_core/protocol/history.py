@@ -19,10 +19,16 @@ class Ending(Struct, frozen=True):
     suspect: bool = False  # the KV cache may be damaged
     transient: bool = True  # another start may well succeed
     at: float = field(default_factory=time.monotonic)
+    crashed: bool = False  # by a signal that its own code raised, such as SIGSEGV
 
     @property
     def planned(self) -> bool:
         return self.cause in ("switchover", "stopped")
+
+    @property
+    def from_within(self) -> bool:
+        """Whether the engine's own work may have ended it."""
+        return self.crashed or self.cause in ("error", "hang")
 
 
 class Term(Record):
@@ -70,6 +76,7 @@ class History(Record):
     causes: dict[Cause, int] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     kept: int = 0
+    dropped_blocks: int = 0  # of kept caches, that failed their check
     recent: list[Failover] = field(default_factory=list)
     lineage: str = ""  # the pages that the rest belong to
     choices: dict[str, str] = field(default_factory=dict)
