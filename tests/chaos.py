@@ -18,8 +18,18 @@ from typing import NamedTuple
 
 import psutil
 
-from tests.harness import STANDIN, Load, Worker, cli, is_alive, wait_for, without_descriptors
+from tests.harness import (
+    STANDIN,
+    Load,
+    Stream,
+    Worker,
+    cli,
+    is_alive,
+    wait_for,
+    without_descriptors,
+)
 from tests.plugins import setups
+from tests.plugins.deadly import deadly
 
 TOKENS = 30
 CLIENTS = 4
@@ -124,6 +134,38 @@ def switch_over(worker, chance, _):
     return "switchover", "worker"
 
 
+class Culprits:
+    """Requests that kill engines. `body` makes one from a name and whether it strikes late."""
+
+    def __init__(self, body):
+        self.body, self.streams = body, []
+
+    def send(self, worker, chance, _):
+        # One that strikes in the first step of another suspect's trial would be taken for it.
+        if any(stream.is_alive() for stream in self.streams) or suspects_wait(worker):
+            raise LookupError
+        late = chance.random() < 0.3
+        body = self.body(f"culprit {len(self.streams)}", late)
+        self.streams += [Stream(worker.url, body) for _ in range(chance.randint(1, 2))]
+        return "culprit", "in mid-answer" if late else "at its first step"
+
+
+def suspects_wait(worker):
+    return (worker.status()["suspects"] or {}).get("waiting")
+
+
+def deadly_to_the_standin(name, late):
+    return {"prompt": name, "max_tokens": TOKENS, "fault": "!illegal", "fault_at": 10 * late}
+
+
+def deadly_to(engine, body):
+    def make(name, late):
+        ending = engine.regex(f"[a-z]{{20}}{deadly.TEXT}[a-z]+") if late else {}
+        return body | {"prompt": name + deadly.TEXT * (not late), "max_tokens": TOKENS} | ending
+
+    return make
+
+
 FAULTS = {
     send_a_signal: 28,
     delete_a_file: 5,
@@ -131,16 +173,17 @@ FAULTS = {
     switch_over: 2,
     freeze_all: 1,
 }
+CULPRIT_WEIGHT = 4
 
 
-def strike(worker, chance):
-    """None if its victim was gone."""
+def strike(worker, chance, harms):
+    """None if its victim was gone, or it must wait."""
     status = worker.status()
     parts = [(engine["role"], engine["pids"]) for engine in status["engines"]] * 3
     parts += [("gms", [gms["pid"]]) for gms in status["gms"]]
     parts += [("gateway", [gateway["pid"]]) for gateway in [status["gateway"]] if gateway]
-    (harm,), at = chance.choices([*FAULTS], [*FAULTS.values()]), time.monotonic()
-    with suppress(psutil.NoSuchProcess, OSError, IndexError):
+    (harm,), at = chance.choices([*harms], [*harms.values()]), time.monotonic()
+    with suppress(psutil.NoSuchProcess, OSError, LookupError):
         return Fault(*harm(worker, chance, parts), at)
     return None
 
@@ -171,24 +214,32 @@ def check_failures(outcomes, faults):
     def drains(fault):
         return fault.kind == "SIGTERM" and fault.part == "gateway"
 
-    def ends_engine(fault):
-        return fault.kind.startswith("SIG") and fault.part in ("active", "shadow", "starting")
-
-    rules = {  # what may cause it, how many such faults it takes, and how many one may cause
-        "connection lost": (lambda fault: ends_gateway(fault) or drains(fault), 1, 2 * CLIENTS),
-        "error 503": (drains, 1, DRAIN_REFUSALS * CLIENTS),
-        "error 422": (ends_engine, 2, CLIENTS / 16),
+    rules = {  # what may cause it, and how many one may cause
+        "connection lost": (lambda fault: ends_gateway(fault) or drains(fault), 2 * CLIENTS),
+        "error 503": (drains, DRAIN_REFUSALS * CLIENTS),
     }
     for sort, count in Counter(outcomes.values()).items():
         if sort != "right":
             assert sort in rules, f"{count} requests ended with {sort}"
-            causes, needed, most = rules[sort]
+            causes, most = rules[sort]
             assert count <= CLIENTS + most * sum(map(causes, faults)), (sort, count)
             for stream in (stream for stream in outcomes if outcomes[stream] == sort):
-                assert len(near(stream, causes)) >= needed, (sort, stream.error, stream.broken)
+                assert near(stream, causes), (sort, stream.error, stream.broken)
 
 
-def run(worker, count, seed, **body):
+def check_culprits(streams, faults):
+    """Each gets 422, unless the gateway ended first or other faults brought it to eight deaths."""
+    ends = Counter()
+    for stream in streams:
+        assert not stream.done, "a culprit was answered"
+        ends[end := stream.error["code"] if stream.error else "connection lost"] += 1
+        during = [f for f in faults if stream.began - NOTICED_WITHIN < f.at < stream.ended]
+        worn_out = end == 503 and "8 engine deaths" in stream.error["message"]
+        assert end == 422 or worn_out or any(f.part == "gateway" for f in during), stream.error
+    return dict(ends)
+
+
+def run(worker, count, seed, deadly_body=deadly_to_the_standin, **body):
     """Returns how many faults and answers there were of each kind."""
     chance, faults = random.Random(seed), []
     began = time.monotonic()
@@ -197,12 +248,14 @@ def run(worker, count, seed, **body):
     prompts = [Load.prompt(client, number) for client in range(CLIENTS) for number in range(5)]
     right = {p: worker.complete(p, TOKENS, **body)["choices"][0]["text"] for p in prompts}
     before, memory = settled_footprint(worker), psutil.Process(worker.pid).memory_info().rss
-    referee, seen = Referee(worker), set()
+    referee, seen, culprits = Referee(worker), set(), Culprits(deadly_body)
+    first = {culprits.send: CULPRIT_WEIGHT}  # so that even a short run has one
+    harms = FAULTS | first
     with Load(worker.url, CLIENTS, max_tokens=TOKENS, **body) as load:
         while len(faults) < count:
             worker.check_alive()
             seen.update(psutil.Process(worker.pid).children(recursive=True))
-            faults += filter(None, [strike(worker, chance)])
+            faults += filter(None, [strike(worker, chance, harms if faults else first)])
             match chance.choices(["promotion", "start", "armed"], [2, 2, 3])[0]:
                 case "promotion":
                     time.sleep(chance.uniform(0, 0.02))
@@ -211,6 +264,9 @@ def run(worker, count, seed, **body):
                 case "armed":
                     time.sleep(0.1)
                     worker.armed()
+        wait_for(
+            lambda: not any(s.is_alive() for s in culprits.streams), "422", 9 * worker.patience
+        )
         load.for_a_while(timeout=3 * worker.patience)
     assert settled_footprint(worker) == before
     referee.over.set()
@@ -228,6 +284,7 @@ def run(worker, count, seed, **body):
     return {
         "faults": dict(Counter(f"{fault.kind}: {fault.part}" for fault in faults)),
         "answers": dict(Counter(outcomes.values())),
+        "culprits": check_culprits(culprits.streams, faults),
         "failovers": failovers,
     }
 
@@ -244,8 +301,10 @@ if __name__ == "__main__":
         worker, body = Worker([*STANDIN, "--shadow-hang-timeout", 2], home, patience=60), {}
     else:
         command = getattr(setups, args.engine)()
-        worker = Worker(command, home, setups.ENV | setups.QUICK_START, patience=setups.PATIENCE)
+        worker = setups.RealWorker(command, home, plugins=["deadly"])
         body = {"model": setups.CHAT_MODEL, "temperature": 0}
+        engine = next(engine for engine in setups.ENGINES if engine.name == args.engine)
+        body = body | {"deadly_body": deadly_to(engine, body)}
     try:
         print(run(worker, args.faults, args.seed, **body))
     finally:

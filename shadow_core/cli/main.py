@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         help="Wait this long for responses that cannot be continued. Default: 30, or 0 if forced.",
     )
     add("--force", action="store_true", help="Then cut those that are left, instead of refusing.")
+    command("forget", status.forget, "Accept again the bodies of requests that killed engines.")
     add = command("drill", drill.run, "Kill the active engine under load, and report the gap.")
     add("--streams", type=_count, default=4, help="Streams in flight at the kill. Default: 4.")
     add("--json", action="store_true")

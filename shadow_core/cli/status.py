@@ -75,6 +75,7 @@ async def gather(folder: Folder) -> dict[str, Any]:
         "armed": any(engine.state.role == "shadow" for engine in engines),
         "gms": msgspec.to_builtins(services),
         "gateway": gateway and {"pid": gateway.pid, "address": gateway.listen.url()},
+        "suspects": gateway and msgspec.to_builtins(gateway.suspects),
         "supervisor": msgspec.to_builtins(supervisor),
         "failovers": sum(past.causes.values()),
         "last_failovers": failovers,
@@ -107,6 +108,10 @@ async def show(args: argparse.Namespace) -> int:
     print(f"\n{'Armed' if status['armed'] else 'NOT ARMED'}. Failovers: {status['failovers']}.")
     if status["dropped_blocks"]:
         print(f"KV blocks that failed their check, and were dropped: {status['dropped_blocks']}.")
+    if (suspects := status["suspects"]) and suspects["suspected"]:
+        line = "Requests suspected of killing an engine: {suspected}; waiting now: {waiting}; "
+        line += "longest wait: {longest_wait_seconds:.1f} s. Bodies refused: {refused_bodies}."
+        print(line.format(**suspects))
     if (supervisor := status["supervisor"]) and supervisor["failed_starts"]:
         print(
             f"Failed starts in a row: {supervisor['failed_starts']}; next try in "
@@ -120,9 +125,8 @@ async def show(args: argparse.Namespace) -> int:
             f"cache {failover['cache']}  ms: {phases}\n      {failover['reason']}"
         )
         if counts := failover["requests"]:
-            print(
-                "      {continued} continued, {resent} sent again, {failed} failed".format(**counts)
-            )
+            line = "      {continued} continued, {resent} sent again, {failed} failed"
+            print((line + ", {suspected} suspected" * bool(counts["suspected"])).format(**counts))
     return 0
 
 
@@ -145,6 +149,14 @@ async def check(args: argparse.Namespace) -> int:
     passed = await _passes(Folder.find(args.dir), args.what)
     print(f"{args.what}: {'yes' if passed else 'no'}")
     return 0 if passed else 1
+
+
+async def forget(args: argparse.Namespace) -> int:
+    folder = Folder.find(args.dir)
+    if (count := await _ask(folder, "gateway", control.Forget())) is None:
+        raise ShadowError(f"no gateway answers in {folder.path}")
+    print(f"Bodies forgotten: {count}.")
+    return 0
 
 
 async def armed_pair(folder: Folder) -> EngineStatus:

@@ -8,6 +8,7 @@ from shadow_core.base.settings import Listen
 from shadow_core.gateway import failures, metrics
 from shadow_core.gateway.budget import Budget
 from shadow_core.gateway.exchange import Exchange
+from shadow_core.gateway.quarantine import Quarantine
 from shadow_core.gateway.switch import Switch
 from shadow_core.gateway.websocket import Relay
 from shadow_core.protocol.tunnel import RequestHead
@@ -25,9 +26,10 @@ def _head_of(scope: Scope) -> RequestHead:
 class Gateway:
     def __init__(self, switch: Switch, listen: Listen) -> None:
         self._switch, self._listen = switch, listen
-        self._metrics, self._budget = metrics.Metrics(switch), Budget()
+        self.quarantine, self._budget = Quarantine(switch), Budget()
+        self.exchanges: set[Exchange] = set()
+        self._metrics = metrics.Metrics(switch, self.quarantine, self.exchanges)
         self._open_requests = 0
-        self.draining = False
 
     @property
     def engine_settings(self) -> Listen:
@@ -39,18 +41,21 @@ class Gateway:
         route = asgi.route_of(head.path, self.engine_settings.root_path)
         if (head.type, head.method) == ("http", "GET") and route in metrics.ROUTES:
             return await self._metrics.serve(head, send)
-        request = (
-            Exchange(head, self._switch, self._budget)
-            if head.type == "http"
-            else Relay(head, self._switch)
-        )
-        if self.draining:
+        request: Exchange | Relay
+        if head.type == "http":
+            request = Exchange(head, self._switch, self.quarantine, self._budget)
+            self.exchanges.add(request)
+        else:
+            request = Relay(head, self._switch)
+        if self._switch.draining:
             request.fail(failures.unavailable("the worker is stopping"))
         self._open_requests += 1
         try:
             return await request.run(receive, send)
         finally:
             self._open_requests -= 1
+            if isinstance(request, Exchange):
+                self.exchanges.remove(request)
 
     async def idle(self) -> None:
         while self._open_requests:

@@ -2,13 +2,16 @@
 
 import asyncio
 import re
+import time
 from collections import deque
 
 from shadow_core.base import asgi
 from shadow_core.base.asgi import Receive, Send
 from shadow_core.gateway import failures
 from shadow_core.gateway.budget import MAX_BODY, MAX_BUFFERED_REPLY, MAX_MEMORY, MAX_NOTES, Budget
-from shadow_core.gateway.failures import Failure
+from shadow_core.gateway.failures import Failure, Trace
+from shadow_core.gateway.inquiry import Case
+from shadow_core.gateway.quarantine import Quarantine
 from shadow_core.gateway.standbys import Progress, Standby
 from shadow_core.gateway.switch import Outcome, Switch, Upstream
 from shadow_core.protocol.notes import ERROR_EVENTS
@@ -26,11 +29,11 @@ from shadow_core.protocol.tunnel import (
 
 MAX_UNSENT = 256 << 10  # above this the engine is slowed to the client's pace
 MAX_EVENT = 1 << 20  # a longer one is forwarded in pieces
-MAX_DEATHS = 8
 DEATH_NOTICE = 2.0  # how long a keeper may take to confirm that a broken response was a death
 
 TOO_LARGE = Failure(413, "too_large", f"a request's body may be at most {MAX_BODY} bytes")
 _WHOLE_EVENTS = re.compile(rb".*(?:\n\r?\n|\r\r)", re.DOTALL)
+_TOKENS = re.compile(rb'(?:^|,)[\d\[]|"Steps"')  # in notes, as against a prompt's or pins
 
 
 class Exchange:
@@ -39,14 +42,17 @@ class Exchange:
     Whatever enters `_unsent` counts as delivered, so a takeover never waits for a client.
     """
 
-    def __init__(self, head: RequestHead, switch: Switch, budget: Budget) -> None:
+    def __init__(
+        self, head: RequestHead, switch: Switch, quarantine: Quarantine, budget: Budget
+    ) -> None:
         self._head, self._switch, self._budget = head, switch, budget
+        self._quarantine, self.case, self.trace = quarantine, Case(), Trace(head)
         self._body: list[bytes] = []
-        self._size = self._charged = 0
+        self._charged = 0
         self._notes: bytearray | None = bytearray()  # None once they cannot continue the answer
-        self._deaths, self._progress_at_death = 0, -1
         self._once = False
         self.outcome: Outcome | None = None
+        self._carried_as: Outcome | None = None  # until the next engine has it
         self.standby = Standby()
         # With the present engine:
         self._upstream: Upstream | None = None
@@ -57,7 +63,6 @@ class Exchange:
         # With the client:
         self._sent_head: Head | None = None
         self._is_events = self._delivered = self._complete = self._left = False
-        self._first_bytes = b""
         self._unsent: deque[bytes] = deque()
         self._unsent_size = 0
         self._failure: Failure | None = None
@@ -73,9 +78,11 @@ class Exchange:
 
     @property
     def urgency(self) -> tuple[bool, int]:
-        return self._delivered, self._size
+        return self._delivered, self.trace.size
 
     def progress(self) -> Progress | None:
+        if self._upstream is None or self._quarantine.is_on_trial(self.case):  # a suspect gets none
+            return None
         # A stream's notes say how its first events were spelt only once those have been sent.
         if self._notes and (self._delivered or self._reply is None):
             return Progress(self._head, self._body, self._notes, logged=self._delivered)
@@ -86,7 +93,7 @@ class Exchange:
         try:
             if await self._read_body(receive):
                 watching = asyncio.create_task(self._watch_client(receive))
-                self._switch.admit(self)
+                await self._quarantine.admit(self, self._body)
             await self._deliver(send)
         finally:
             if watching is not None:
@@ -112,10 +119,10 @@ class Exchange:
             part, more = event.get("body", b""), event.get("more_body", False)
             self._left = event["type"] == "http.disconnect"
             self._body += [part] * bool(part)
-            self._size += len(part)
+            self.trace.size += len(part)
             if not self._charge(len(part)):
                 self.fail(failures.unavailable(f"open requests exceed {MAX_MEMORY} bytes"))
-            elif self._size > MAX_BODY:
+            elif self.trace.size > MAX_BODY:
                 self.fail(TOO_LARGE)
         return not (self._failure or self._left)
 
@@ -153,12 +160,17 @@ class Exchange:
         self._upstream, self._paused, self._reply = upstream, False, None
         self._withheld = bytearray()
         self._notes = self._notes or bytearray()  # if they were lost, nothing was delivered
+        self.case.board(time.monotonic())
+        if self._carried_as is not None:
+            self._switch.counts[self._carried_as] += 1
+            self._carried_as = None
         client, logged = upstream.client, self._sent_head is not None
         self._id = self.standby.promote(client, self, self._notes) or client.open(
             self, self._head, self._body, bytes(self._notes), logged
         )
 
     def _get_off(self) -> None:
+        self.case.over = True
         self._switch.leave(self)
         self.standby.drop()
         if self._upstream is not None:
@@ -212,6 +224,11 @@ class Exchange:
     def _hear_body(self, part: Body) -> None:
         assert self._reply is not None
         data = part.data
+        if not self.case.proven:
+            if not part.more and self._reply.status < 400:
+                self.case.prove()
+            elif not self._reply.noted or self._notes is None:
+                self.case.advance(time.monotonic(), None)
         if self._reply.noted:
             self._keep(part.notes)
         elif self._buffering:
@@ -234,14 +251,14 @@ class Exchange:
 
     def _forward(self, data: bytes, more: bool) -> None:
         if data:
-            self._delivered, self._first_bytes = True, self._first_bytes or data[:300]
+            self._delivered, self.trace.first_bytes = True, self.trace.first_bytes or data[:300]
             self._unsent.append(data)
             self._unsent_size += len(data)
             if self._unsent_size > MAX_UNSENT and not self._paused:
                 self._pause(True)
             if self.outcome == "continued" and data.startswith(ERROR_EVENTS):
                 self.outcome, said = "failed", data[:500].decode(errors="replace").strip()
-                failures.log_failure(self._head, self._first_bytes, "the engine's error", said)
+                self.trace.log_failure("the engine's error", said)
         if not more:
             self._complete = True
             self._get_off()
@@ -252,34 +269,28 @@ class Exchange:
             self._notes = None
         elif notes and self._notes is not None:
             self._notes += b"," + notes if self._notes else notes
+            if not self.case.proven and _TOKENS.search(notes):
+                self.case.advance(time.monotonic(), len(self._notes))
             if not self._charge(len(notes) + 1) or len(self._notes) > MAX_NOTES:
                 self._notes = None
         if self._notes is None:
             self.standby.drop()
 
     def lost(self) -> None:
-        assert self._upstream is not None
-        planned, self._upstream, self.outcome = self._upstream.planned, None, "resent"
+        self._upstream, self.case.reached = None, len(self._notes or b"")
+        self._quarantine.stranded(self, self._body)
+        self._carried_as = self.outcome = "continued" if self._notes else "resent"
         if self.fragile:
             return self.fail(failures.cut("the engine died, and this response cannot be continued"))
-        if not planned and self._head.method != "GET":
-            self._deaths += 1
-            progress = len(self._notes or b"")
-            if progress == self._progress_at_death or self._deaths == MAX_DEATHS:
-                message = (
-                    f"this request was in flight at {self._deaths} engine deaths and may have "
-                    "caused them, so it is not sent again"
-                )
-                # Not a 5xx, which a router would take to its other workers.
-                return self.fail(Failure(422, "poison", message))
-            self._progress_at_death = progress
-        self.outcome = "continued" if self._notes else "resent"
-        self._switch.counts[self.outcome] += 1
         return self._switch.hold(self)
+
+    def detain(self) -> None:
+        self.standby.drop()
+        self.outcome = self.outcome and "suspected"
 
     def fail(self, failure: Failure) -> None:
         self._get_off()
         self._failure, self.outcome = failure, self.outcome and "failed"
         self._switch.counts[failure.reason] += 1
-        failures.log_failure(self._head, self._first_bytes, failure.status, failure.message)
+        self.trace.log_failure(failure.status, failure.message)
         self._news.set()

@@ -1,6 +1,9 @@
 """Requests that the gateway itself must fail: what the client is told, and what is logged."""
 
 import re
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
 from shadow_core.base import asgi
@@ -41,15 +44,27 @@ def cut(message: str) -> Failure:
     return Failure(502, "cut", message)
 
 
-def log_failure(head: RequestHead, first_bytes: bytes, status: int | str, message: str) -> None:
-    """The id is the client's own if it gave one, and otherwise that of the response."""
-    found = _RESPONSE_ID.search(first_bytes)
-    id = asgi.header(head.headers, b"x-request-id")[:200] or (found[1] if found else b"")
-    client = "{}:{}".format(*head.client) if head.client else "local"
-    if forwarded := asgi.header(head.headers, b"x-forwarded-for"):
-        client += f" for {forwarded[:200].decode('latin-1')!r}"
-    log.warning(
-        "failed %s %r (id %s, client %s) with %s: %s",
-        *(head.method, head.path[:200], repr(id.decode("latin-1")) if id else "none", client),
-        *(status, ascii(message)[1:-1]),
-    )
+@dataclass(slots=True)
+class Trace:
+    """Enough to find a request again, and none of its text."""
+
+    head: RequestHead
+    size: int = 0  # of its body
+    first_bytes: bytes = b""  # of its response
+    received: float = field(default_factory=time.time)
+
+    def __str__(self) -> str:
+        """The id is the client's own if it gave one, and otherwise that of the response."""
+        head, found = self.head, _RESPONSE_ID.search(self.first_bytes)
+        id = asgi.header(head.headers, b"x-request-id")[:200] or (found[1] if found else b"")
+        client = "{}:{}".format(*head.client) if head.client else "local"
+        if forwarded := asgi.header(head.headers, b"x-forwarded-for"):
+            client += f" for {forwarded[:200].decode('latin-1')!r}"
+        when = datetime.fromtimestamp(self.received, UTC).isoformat(timespec="milliseconds")
+        return (
+            f"{head.method} {head.path[:200]!r} (id {repr(id.decode('latin-1')) if id else 'none'}"
+            f", client {client}, {self.size} bytes, received {when})"
+        )
+
+    def log_failure(self, status: int | str, message: str) -> None:
+        log.warning("failed %s with %s: %s", str(self), status, ascii(message)[1:-1])

@@ -19,9 +19,9 @@ from shadow_core.base.settings import Listen
 from shadow_core.gateway import standbys
 from shadow_core.gateway.app import Gateway
 from shadow_core.gateway.switch import Switch
-from shadow_core.protocol import records
-from shadow_core.protocol.control import GatewayAddress, GatewayStatus, GetGatewayStatus, Start
-from shadow_core.protocol.transport import Listener
+from shadow_core.protocol import control, records
+from shadow_core.protocol.control import GatewayAddress, Start
+from shadow_core.protocol.transport import Channel, Listener, close_all
 
 MAX_HEAD = 128 << 10  # of a request whose engine names no limit
 LAST_BYTES = 1.0  # seconds for the errors that end what a drain has left
@@ -96,21 +96,30 @@ async def serve(args: argparse.Namespace) -> int:
     server = _Server(gateway, listen)
     await switch.roster.meet()
     background(switch.roster.run())
-    background(standbys.keep_up(switch.passengers, switch.shadow))
+    background(standbys.keep_up(gateway.exchanges, switch.shadow))
+    background(gateway.quarantine.run())
     if args.only:
         serving = asyncio.create_task(_serve_one_engine(server, switch, folder, listen))
     else:
         serving = asyncio.create_task(server.serve([socket.socket(fileno=args.socket)]))
 
-        def status() -> GatewayStatus:
-            return GatewayStatus(os.getpid(), listen.without_secrets(), gateway.draining)
+        async def converse(channel: Channel) -> None:
+            request, fds = await channel.next(control.GatewayRequest)
+            close_all(fds)
+            match request:
+                case control.GetGatewayStatus():
+                    where, suspects = listen.without_secrets(), gateway.quarantine.status()
+                    status = control.GatewayStatus(os.getpid(), where, switch.draining, suspects)
+                    channel.reply(request, status)
+                case control.Forget():
+                    channel.reply(request, gateway.quarantine.forget())
 
-        background(Listener(folder.socket("gateway")).answer(GetGatewayStatus, status))
+        background(Listener(folder.socket("gateway")).serve(converse))
     gc.freeze()  # a full collection would be a pause in every stream
     stop = asyncio.create_task(stops.get())
     for done in (await asyncio.wait([serving, stop], return_when="FIRST_COMPLETED"))[0]:
         done.result()
-    gateway.draining = True
+    switch.draining = True
 
     async def finish() -> None:
         await gateway.idle()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import typing
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -13,6 +13,8 @@ from prometheus_client.registry import Collector
 
 from shadow_core.base import asgi
 from shadow_core.gateway.failures import Reason
+from shadow_core.gateway.quarantine import Quarantine
+from shadow_core.gateway.standbys import Followed
 from shadow_core.gateway.switch import Switch
 from shadow_core.protocol.engine_client import Response
 from shadow_core.protocol.history import Cause
@@ -28,8 +30,10 @@ _NEGOTIATED = (b"accept", b"accept-encoding")
 class Metrics(Collector):
     """They are read from the switch, since the library's own counters may be kept in files."""
 
-    def __init__(self, switch: Switch) -> None:
-        self._switch = switch
+    def __init__(
+        self, switch: Switch, quarantine: Quarantine, requests: Collection[Followed]
+    ) -> None:
+        self._switch, self._quarantine, self._requests = switch, quarantine, requests
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -62,8 +66,8 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         roster, counts = self._switch.roster, self._switch.counts
-        past = roster.history
-        followed = sum(passenger.standby.exists for passenger in self._switch.passengers())
+        past, suspects = roster.history, self._quarantine.status()
+        followed = sum(request.standby.exists for request in self._requests)
         kept = past.recent[-1].cached_tokens if past.recent else 0
         for name, text, value in (
             ("active", "Whether an engine serves.", bool(roster.with_role("active"))),
@@ -72,12 +76,17 @@ class Metrics(Collector):
             ("requests_waiting", "Requests being held now.", len(self._switch.held)),
             ("standbys", "Open requests that the shadow is following.", followed),
             ("cache_kept_tokens", "Tokens kept by the last failover.", kept),
+            ("suspects_waiting", "Suspects being held back now.", suspects.waiting),
+            ("suspect_longest_wait_seconds", "The longest so far.", suspects.longest_wait_seconds),
+            ("refused_bodies", "Bodies that now get 422.", suspects.refused_bodies),
         ):
             yield GaugeMetricFamily(f"shadow_engine_{name}", text, value)
         for name, text, value in (
             ("cache_kept", "Failovers that kept the cache.", past.kept),
             ("cache_blocks_dropped", "KV blocks that failed their check.", past.dropped_blocks),
             ("requests_held", "Times that a request waited for an engine.", counts["held"]),
+            ("suspects", "Requests suspected of killing an engine.", suspects.suspected),
+            ("suspect_wait_seconds", "Time that suspects were held back.", suspects.wait_seconds),
         ):
             yield CounterMetricFamily(f"shadow_engine_{name}", text, value)
         causes = {cause: past.causes.get(cause, 0) for cause in typing.get_args(Cause)}

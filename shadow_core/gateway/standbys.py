@@ -77,12 +77,12 @@ class Standby:
 
 
 async def keep_up(
-    requests: Callable[[], Collection[Followed]], shadow: Callable[[], EngineClient | None]
+    requests: Collection[Followed], shadow: Callable[[], EngineClient | None]
 ) -> None:
     while True:
-        await asyncio.sleep(max(INTERVAL, INTERVAL_PER_REQUEST * len(requests())))
+        await asyncio.sleep(max(INTERVAL, INTERVAL_PER_REQUEST * len(requests)))
         if (client := shadow()) is not None:
-            for request in requests():
+            for request in requests:
                 if not client.tunnel.writable.is_set():
                     break  # the shadow is behind, and gets more at once later
                 if (progress := request.progress()) is not None:

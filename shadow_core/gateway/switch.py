@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal, Protocol
 
@@ -9,19 +10,18 @@ from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
 from shadow_core.base.processes import background
 from shadow_core.base.settings import Spec
-from shadow_core.gateway import standbys
 from shadow_core.gateway.failures import Failure, unavailable
 from shadow_core.monitoring.roster import Roster
 from shadow_core.protocol.control import Carried, Leaving, Released, State, Watch
 from shadow_core.protocol.engine_client import EngineClient
-from shadow_core.protocol.history import Outcomes
+from shadow_core.protocol.history import Ending, Outcomes
 
 MAX_HELD = 8192
 RETRY_AFTER = 0.05
 REPORT_AFTER = 1.0  # by then the new engine has taken or refused the requests
 QUIET_WAIT = 5.0  # how long a handover waits for requests that have had no answer yet
 
-Outcome = Literal["continued", "resent", "failed"]
+Outcome = Literal["continued", "resent", "suspected", "failed"]
 
 
 class Upstream:
@@ -35,7 +35,7 @@ class Upstream:
         self.passengers: set[Passenger] = set()
 
 
-class Passenger(standbys.Followed, Protocol):
+class Passenger(Protocol):
     """A request, as the switch sees it."""
 
     outcome: Outcome | None  # at the last takeover that it met
@@ -71,15 +71,26 @@ class Switch:
         self._released = False
         self.held: dict[Passenger, asyncio.TimerHandle] = {}
         self._stranded: set[Passenger] = set()  # by the deaths since the last report
-        self.closed = False
+        self._unjudged: Upstream | None = None  # it served, and we have yet to hear how it ended
+        # Told whether that end was planned, and its cause, before any request goes on.
+        self.on_end: Callable[[bool, Ending | None], None] = lambda planned, ending: None
+        self.draining = self.closed = False
         self.has_engine = asyncio.Event()  # an engine has been active
         self.counts: Counter[str] = Counter()  # for the metrics
 
     def ready(self) -> Upstream | None:
         """The engine to use at once."""
         draining = self._leaving is not None and self._leaving.how == "drain"
-        usable = self._active is not None and self._active.connected
+        usable = self._active is not None and self._active.connected and not self.is_judging
         return self._active if usable and not draining and not self._released else None
+
+    @property
+    def is_judging(self) -> bool:
+        return self._unjudged is not None
+
+    @property
+    def is_armed(self) -> bool:
+        return self._leaving is None and self.shadow() is not None
 
     def passengers(self) -> set[Passenger]:
         return self._active.passengers if self._active else set()
@@ -132,6 +143,7 @@ class Switch:
             upstream.client.tunnel.close()
         for passenger in list(self.held):
             passenger.fail(unavailable("the worker is stopping"))
+        self._judge(None)
 
     def lose(self, upstream: Upstream) -> None:
         """Its tunnel has closed, which each of its passengers is about to hear."""
@@ -142,6 +154,18 @@ class Switch:
         if upstream is self._active:
             self._active = None
             self._stranded |= upstream.passengers
+            self._unjudged = self._unjudged or upstream
+
+    def _judge(self, ending: Ending | None) -> None:
+        if (upstream := self._unjudged) is not None:
+            self._unjudged = None
+            self.on_end(upstream.planned or (ending is not None and ending.planned), ending)
+
+    def _judge_now(self) -> None:
+        """An engine is ready. Any word of the last one's end was sent before it got the lock."""
+        self.roster.catch_up()
+        self._judge(None)
+        self._update()
 
     def _board(self, passenger: Passenger, upstream: Upstream) -> None:
         self.leave(passenger)
@@ -150,8 +174,9 @@ class Switch:
 
     def _hear(self, state: State) -> None:
         if state.ended and (upstream := self._upstreams.pop(state.id, None)):
-            upstream.planned |= state.term.ending is not None and state.term.ending.planned
             upstream.client.tunnel.close()
+        if state.ended and self._unjudged is not None and self._unjudged.engine == state.id:
+            self._judge(state.term.ending)
         if state.ended and state.id == self._only:
             self.close()
         self._update()
@@ -177,6 +202,8 @@ class Switch:
             self._leaving, self._released = leaving, False
             if newest is not None and newest.leaving is not None:
                 background(self._release(newest.id, newest.leaving))
+        if self.is_judging and self._active is not None and self._active.connected:
+            asyncio.get_running_loop().call_soon(self._judge_now)
         if upstream := self.ready():
             for passenger in sorted(self.held, key=lambda passenger: passenger.urgency):
                 self._board(passenger, upstream)
@@ -215,11 +242,11 @@ class Switch:
         stranded, self._stranded = self._stranded, set()
         if not first:
             await asyncio.sleep(REPORT_AFTER)
-            counts = Counter(passenger.outcome for passenger in stranded)
-            outcomes = Outcomes(counts["continued"], counts["resent"], counts["failed"])
+            counts = Counter(str(passenger.outcome) for passenger in stranded)
+            outcomes = Outcomes(**{name: counts[name] for name in Outcomes.__struct_fields__})
             log.warning(
                 "of the requests in flight when %s took over, %d were continued, "
-                "%d sent again and %d failed",
-                *(engine, outcomes.continued, outcomes.resent, outcomes.failed),
+                "%d sent again and %d failed; %d were held back as suspects",
+                *(engine, outcomes.continued, outcomes.resent, outcomes.failed, outcomes.suspected),
             )
             self.roster.tell(engine, Carried(outcomes))

@@ -4,9 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from shadow_core.base.asgi import Event, Receive, Send
-from shadow_core.gateway import failures
-from shadow_core.gateway.failures import Failure
-from shadow_core.gateway.standbys import Standby
+from shadow_core.gateway.failures import Failure, Trace
 from shadow_core.gateway.switch import Outcome, Switch, Upstream
 from shadow_core.protocol.tunnel import Close, Frame, Pause, RequestHead, SocketEvent
 
@@ -18,16 +16,12 @@ class Relay:
     fragile, unanswered, urgency = True, False, (False, 0)
 
     def __init__(self, head: RequestHead, switch: Switch) -> None:
-        self.standby = Standby()
-        self._head, self._switch = head, switch
+        self._head, self._switch, self._trace = head, switch, Trace(head)
         self._upstream: Upstream | None = None
         self._id, self._paused = 0, False
         self._unsent: asyncio.Queue[Event | Failure | None] = asyncio.Queue()
         self._engine_has_room = asyncio.Event()
         self.outcome: Outcome | None = None
-
-    def progress(self) -> None:
-        return None
 
     async def run(self, receive: Receive, send: Send) -> None:
         if self._unsent.empty():  # or it has been refused already
@@ -92,5 +86,5 @@ class Relay:
     def fail(self, failure: Failure) -> None:
         self._switch.leave(self)
         self._switch.counts[failure.reason] += 1
-        failures.log_failure(self._head, b"", failure.status, failure.message)
+        self._trace.log_failure(failure.status, failure.message)
         self._unsent.put_nowait(failure)

@@ -3,7 +3,7 @@
 import os
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shadow_core.base.settings import Listen, Spec
 from shadow_core.protocol import records
@@ -137,14 +137,33 @@ class Switchover(KeeperRequest[None]):
     force: bool  # cut those that are left, instead of refusing
 
 
+class Suspects(Struct):
+    """Requests that may have killed an engine, since the gateway started."""
+
+    suspected: int = 0
+    waiting: int = 0
+    wait_seconds: float = 0  # of the waits that have ended
+    longest_wait_seconds: float = 0
+    refused_bodies: int = 0
+
+
+class GatewayRequest(Request[R]):
+    pass
+
+
 class GatewayStatus(Struct):
     pid: int
     listen: Listen
     draining: bool
+    suspects: Suspects = field(default_factory=Suspects)
 
 
-class GetGatewayStatus(Request[GatewayStatus]):
+class GetGatewayStatus(GatewayRequest[GatewayStatus]):
     pass
+
+
+class Forget(GatewayRequest[int]):
+    """Forget the bodies that are refused or suspected. Returns how many there were."""
 
 
 class SupervisorStatus(Struct):

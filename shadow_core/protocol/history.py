@@ -20,6 +20,7 @@ class Ending(Struct, frozen=True):
     transient: bool = True  # another start may well succeed
     at: float = field(default_factory=time.monotonic)
     crashed: bool = False  # by a signal that its own code raised, such as SIGSEGV
+    halted: bool = False  # it hung because someone stopped a process, as with SIGSTOP
 
     @property
     def planned(self) -> bool:
@@ -28,7 +29,7 @@ class Ending(Struct, frozen=True):
     @property
     def from_within(self) -> bool:
         """Whether the engine's own work may have ended it."""
-        return self.crashed or self.cause in ("error", "hang")
+        return self.crashed or (self.cause in ("error", "hang") and not self.halted)
 
 
 class Term(Record):
@@ -54,6 +55,7 @@ class Outcomes(Struct):
     continued: int = 0
     resent: int = 0
     failed: int = 0
+    suspected: int = 0  # of causing it, and so held back
 
 
 class Failover(Struct):

@@ -21,12 +21,12 @@ def test_a_failover_says_who_died_and_what_became_of_the_requests(worker):
     assert cut.finished().error and all(stream.finished().done for stream in continued)
 
     counts = wait_for(lambda: worker.last_failover()["requests"])
-    assert counts == {"continued": 2, "resent": 1, "failed": 1}
+    assert counts == {"continued": 2, "resent": 0, "failed": 1, "suspected": 1}
     reason = worker.last_failover()["reason"]
     assert re.fullmatch(rf"process {old['device_pids'][0]} \(.+\) died of SIGSEGV", reason)
     shown = cli("status", "--dir", worker.folder).stdout
-    assert reason in shown and "2 continued, 1 sent again, 1 failed" in shown
-    assert reason in worker.log and "2 were continued, 1 sent again and 1 failed" in worker.log
+    assert reason in shown and "2 continued, 0 sent again, 1 failed, 1 suspected" in shown
+    assert reason in worker.log and "2 were continued, 0 sent again and 1 failed" in worker.log
     (line,) = [line for line in worker.log.splitlines() if "failed POST" in line]
     assert all(
         part in line for part in ("/v1/responses", "cut-7", "127.0.0.1:", "192.0.2.1", "502")

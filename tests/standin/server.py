@@ -43,13 +43,15 @@ class Server:
                 if id in self.queues:
                     self.queues[id].put_nowait(output)
 
-    async def tokens(self, prompt, choice, generated, count):
+    async def tokens(self, prompt, choice, generated, count, fault=None, fault_at=None):
         id, queue = next(self.ids), asyncio.Queue()
         self.queues[id] = queue
         request = {"prompt": model.tokenize(prompt), "generated": generated, "choice": choice}
         self.writer.write(json.dumps({"id": id, **request}).encode() + b"\n")
         try:
-            for _ in range(count - len(generated)):
+            for position in range(len(generated), count):
+                if position == fault_at:  # a bug in mid-answer, as one of the scheduler's prompts
+                    await anext(self.tokens(fault, 0, [], 1))
                 yield await queue.get()
         finally:
             del self.queues[id]
@@ -64,7 +66,8 @@ class Server:
                 generated += new
                 self.followed += len(new) * record.is_standby
                 yield (len(generated), new, 0), None
-        live = self.tokens(body["prompt"], choice, list(generated), body["max_tokens"])
+        fault = body.get("fault"), body.get("fault_at")
+        live = self.tokens(body["prompt"], choice, list(generated), body["max_tokens"], *fault)
         try:
             async for token, cached in live:
                 generated.append(token)

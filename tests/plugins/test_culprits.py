@@ -1,0 +1,36 @@
+"""A request that kills a real engine."""
+
+import pytest
+
+from tests.harness import Stream, request, wait_for
+from tests.plugins import setups
+from tests.plugins.deadly import deadly
+
+pytestmark = [pytest.mark.engine, pytest.mark.extended, pytest.mark.vllm]
+GREEDY = {"model": setups.CHAT_MODEL, "temperature": 0}
+STORY = GREEDY | {"prompt": "Once upon a time", "max_tokens": 60}
+
+
+def test_a_deadly_token_costs_vllm_two_engines_and_others_only_pauses(serve):
+    worker = serve(*setups.vllm(), plugins=["deadly"])
+    worker.armed()
+    right = Stream(worker.url, STORY).finished().text()
+    body = GREEDY | {"prompt": f"Ring {deadly.TEXT}", "max_tokens": 5}
+    with worker.slowed():
+        bystander = Stream(worker.url, STORY).after(3)
+        culprit = Stream(worker.url, body)
+        assert bystander.finished().text() == right
+    assert worker.status()["suspects"]["waiting"] == 1 and not worker.status()["armed"]
+    assert culprit.finished(setups.PATIENCE).error["code"] == 422
+    assert Stream(worker.url, body).finished().status == 422
+    assert Stream(worker.url, STORY).finished().text() == right
+    assert [failover["cause"] for failover in worker.status()["last_failovers"]] == ["error"] * 2
+
+    worker.armed()
+    later = STORY | {"structured_outputs": {"regex": f"[a-z]{{40}}{deadly.TEXT}[a-z]+"}}
+    stream = Stream(worker.url, later).finished()
+    assert stream.error["code"] == 422 and len(stream.text()) >= 30
+    wait_for(lambda: worker.status()["suspects"]["refused_bodies"] == 2)
+    with request(f"{worker.url}/health", timeout=setups.PATIENCE) as health:
+        assert health.status == 200
+    assert worker.status()["failovers"] == 4
