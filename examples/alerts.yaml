@@ -20,7 +20,12 @@ groups:
         annotations:
           summary: "The engines of {{ $labels.instance }} died three times or more in an hour."
       - alert: ShadowEngineRequestsFailed
-        expr: increase(shadow_engine_requests_failed_total{reason=~"cut|poison"}[10m]) > 0
+        expr: increase(shadow_engine_requests_failed_total{reason="cut"}[10m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} failed requests in a takeover ({{ $labels.reason }})."
+          summary: "{{ $labels.instance }} failed requests in a takeover."
+      - alert: ShadowEngineKilledByRequest
+        expr: increase(shadow_engine_requests_failed_total{reason="poison"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused a request that kills engines. Its log says which."
