@@ -188,6 +188,16 @@ class View:
         self.wait_for_role("shadow")
         return self.wait_for_role("active")
 
+    def spare(self):
+        """The spare, once it has done all that it may."""
+
+        def found():
+            self.check_alive()
+            time.sleep(self.patience / 2000)
+            return (spare := self.status().get("spare")) and spare["device_pids"] and spare
+
+        return wait_for(found, "a spare", self.patience)
+
     def kill(self, which=lambda engine: engine["device_pids"][0], number=signal.SIGKILL):
         """Kill a process of the active engine, and return its successor."""
         victim = self.engine("active")
@@ -212,10 +222,13 @@ class View:
 
 
 class Worker(View, Process):
-    def __init__(self, command, home, env=None, port=None, patience=30, folder=None):
+    """It has a spare only where a test asks, since that is one more start."""
+
+    def __init__(self, command, home, env=None, port=None, patience=30, folder=None, spare=False):
         home.mkdir(exist_ok=True)
         View.__init__(self, folder or home / "worker", port or free_port())
         flags = ["--port", self.port, "--shadow-engine", "--shadow-dir", self.folder]
+        flags += ["--shadow-no-spare"] * (not spare)
         Process.__init__(self, [*command, *flags], home / "worker.log", env)
         self.patience = patience
 

@@ -82,6 +82,11 @@ def add_flags(parser: argparse.ArgumentParser, errors: Sequence[ShadowError] = (
         help="Start one engine, which joins the worker in --shadow-dir.",
     )
     add(
+        "--shadow-no-spare",
+        action=Switch,
+        help="Save the host memory of a third engine that waits to be the next shadow.",
+    )
+    add(
         "--shadow-dir",
         type=folder_name,
         metavar="DIR",
@@ -106,7 +111,8 @@ def add_flags(parser: argparse.ArgumentParser, errors: Sequence[ShadowError] = (
         "--shadow-hang-timeout",
         type=seconds,
         metavar="SECONDS",
-        help=f"Replace an engine that is stuck for this long. Default: {HANG_TIMEOUT:g}.",
+        help=f"Replace an engine that is stuck for this long. Default: {HANG_TIMEOUT:g}, or less "
+        "for a step that takes far longer than its like while a shadow is armed.",
     )
     add(
         "--shadow-hold-timeout",
@@ -125,6 +131,8 @@ class Options:
     advertise: str | None = None
     hang_timeout: float = HANG_TIMEOUT
     hold_timeout: float = HOLD_TIMEOUT
+    no_spare: bool = False
+    quick_hangs: bool = True  # no hang timeout was given, so steps are judged by earlier ones
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace) -> Self | None:
@@ -136,7 +144,7 @@ class Options:
                 flag = next(iter(given)).replace("_", "-")
                 raise ShadowError(f"--shadow-{flag} needs --shadow-engine")
             return None
-        options = cls(**given)
+        options = cls(**given, quick_hangs="hang_timeout" not in given)
         if options.join and not options.dir:
             raise ShadowError("--shadow-join needs --shadow-dir, the folder of the worker to join")
         if options.advertise and not options.router:
@@ -148,7 +156,9 @@ class Options:
     @classmethod
     def from_mapping(cls, values: Mapping[Any, Any], defaults: Mapping[str, str]) -> Self:
         """From a YAML mapping, whose keys are the flags' names with or without `shadow`."""
-        kinds: dict[str, tuple[type, ...]] = {"join": (bool,), "router": (str, list)}
+        switches = ("join", "no_spare")
+        kinds: dict[str, tuple[type, ...]] = dict.fromkeys(switches, (bool,))
+        kinds["router"] = (str, list)
         kinds |= dict.fromkeys(("dir", "kv", "advertise"), (str,))
         kinds |= dict.fromkeys(("hang_timeout", "hold_timeout"), (int, float, str))
         given: dict[str, Any] = {}
@@ -162,7 +172,8 @@ class Options:
                 wanted = " or ".join(kind.__name__ for kind in kinds[name])
                 raise ShadowError(f"shadow_engine: {key} must be {wanted}, not {value!r}")
             given[name] = items
-        flags = ["--shadow-engine", *["--shadow-join"] * given.pop("join", [False])[0]]
+        switched = ["engine", *(name for name in switches if given.pop(name, [False])[0])]
+        flags = [f"--shadow-{name.replace('_', '-')}" for name in switched]
         for name, items in ({key: [value] for key, value in defaults.items()} | given).items():
             flags += [f"--shadow-{name.replace('_', '-')}={item}" for item in items]
         parser = argparse.ArgumentParser(exit_on_error=False)

@@ -17,6 +17,7 @@ import psutil
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.processes import Child, background, describe_exit, readable
 from shadow_core.base.settings import IN_ENGINE_VARIABLE, Spec
+from shadow_core.keeper import priority
 from shadow_core.monitoring.heartbeat import Heartbeat
 from shadow_core.protocol import records, transport
 from shadow_core.protocol.engine import EngineRequest, EngineSettings, Event, Fail, Offer, Order
@@ -82,6 +83,7 @@ class EngineProcesses:
         self._serials = itertools.count()
         self._awaited: dict[int, asyncio.Future[Answer]] = {}
         self._usual_score = Path("/proc/self/oom_score_adj").read_bytes()
+        self._lowered = False
         self.linked: list[LinkedProcess] = []
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay in sight
         env = {IN_ENGINE_VARIABLE: records.encode(settings).decode(), "PYTHONUNBUFFERED": "1"}
@@ -101,6 +103,16 @@ class EngineProcesses:
                 with suppress(OSError):
                     score = _FIRST_VICTIM if expendable else self._usual_score
                     Path(f"/proc/{process.pid}/oom_score_adj").write_bytes(score)
+
+    def set_lowered(self, lowered: bool) -> None:
+        """Of their priority, which threads and processes that they start later inherit."""
+        if lowered != self._lowered:
+            self._lowered, threads = lowered, []
+            with suppress(OSError, psutil.Error):
+                for process in self.all():
+                    with suppress(psutil.Error):
+                        threads += [thread.id for thread in process.threads()]
+            priority.set_lowered(threads, lowered)
 
     def end(self, ending: Ending) -> None:
         if self._once.acquire(blocking=False):

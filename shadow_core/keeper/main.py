@@ -21,7 +21,7 @@ from shadow_core.base.processes import background
 from shadow_core.base.settings import Spec
 from shadow_core.keeper.departure import Departure
 from shadow_core.keeper.election import Lock
-from shadow_core.keeper.engine_processes import EngineProcesses, LinkedProcess
+from shadow_core.keeper.engine_processes import GONE_DEADLINE, EngineProcesses, LinkedProcess
 from shadow_core.keeper.fence import Fence
 from shadow_core.keeper.history_writer import HistoryWriter
 from shadow_core.keeper.home import Home
@@ -30,6 +30,7 @@ from shadow_core.keeper.public_address import PublicAddress
 from shadow_core.keeper.watchdog import Watchdog
 from shadow_core.keeper.watchers import Watchers
 from shadow_core.monitoring.roster import PARKED_SCAN_INTERVAL, Roster
+from shadow_core.pages.backend import HOST
 from shadow_core.protocol import control, records
 from shadow_core.protocol import engine as messages
 from shadow_core.protocol.control import Role, State
@@ -41,7 +42,10 @@ PROGRESS_INTERVAL = 15.0
 
 
 class Keeper:
-    def __init__(self, folder: Folder, engine: str, spec: Spec, address: PublicAddress) -> None:
+    def __init__(
+        self, folder: Folder, engine: str, spec: Spec, address: PublicAddress, is_spare: bool
+    ) -> None:
+        self._is_spare = is_spare
         self._folder, self._engine, self._spec, self._address = folder, engine, spec, address
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[Ending] = self._loop.create_future()
@@ -78,6 +82,8 @@ class Keeper:
         background(self._show_progress())
         chores = [background(self._watchdog.run()), background(self._home.keep())]
         chores += map(self._spawn, (self._live(), self._address.watch_private_gateway()))
+        if self._is_spare:
+            chores.append(self._spawn(self._wait_as_spare()))
         ending = await self._ended
         for chore in chores:
             chore.cancel()
@@ -94,10 +100,17 @@ class Keeper:
         log.error("could not start: %s", ending.reason)
         return EXIT_DIED if ending.transient else EXIT_REFUSED
 
+    async def _wait_as_spare(self) -> None:
+        await self._start_lock.take()
+        self._is_spare, self._started = False, time.monotonic()
+        log.info("no longer the spare")
+        self._announce()
+
     async def _live(self) -> None:
         await self._lifecycle.park()
         self._processes.watch_helpers()
         self._parked = True
+        self._processes.set_lowered(False)
         if self._spec.parks_early:
             self._watchdog.starting("parked", waiting=True)
         else:
@@ -109,7 +122,10 @@ class Keeper:
         self._spawn(self._address.register(stale, self._note_url))
         await asyncio.sleep(0.05)  # not during the takeover
         self._processes.set_expendable(False)
+        # The next start needs the dead engine's memory, but must not wait for it for ever.
+        self._loop.call_later(GONE_DEADLINE, self._start_lock.give_up)
         await self._lifecycle.settle()
+        self._start_lock.give_up()
         self._term.settled = True
         self._publish_term()
 
@@ -118,7 +134,8 @@ class Keeper:
         if self._serve_lock.try_take():
             return time.monotonic()
         won = self._serve_lock.take()
-        self._start_lock.give_up()
+        if self._spec.options.join:  # otherwise it is what the spare waits for
+            self._start_lock.give_up()
         self._become("shadow")
         log.info("armed after %.1f s", time.monotonic() - self._started)
         informing = background(self._keep_informed())
@@ -143,7 +160,6 @@ class Keeper:
         self._history.promoted(failover)
         self._serving.set()
         self._watchdog.running()
-        self._start_lock.give_up()
         if failover is None:
             log.info("active after %.1f s", time.monotonic() - self._started)
         else:
@@ -201,6 +217,7 @@ class Keeper:
             term=self._term,
             leaving=self._departure.leaving,
             ended=self._term.ending is not None,
+            is_spare=self._is_spare,
         )
 
     def _announce(self) -> None:
@@ -226,13 +243,17 @@ class Keeper:
 
     async def _show_progress(self) -> None:
         while self._role == "starting":
-            log.info("starting: %s (%.0f s)", self._phase, time.monotonic() - self._started)
+            if not self._is_spare:
+                log.info("starting: %s (%.0f s)", self._phase, time.monotonic() - self._started)
             await asyncio.sleep(PROGRESS_INTERVAL)
 
     def _hear_peer(self, state: State) -> None:
         self._fence.hear(state)
         if state.role == "active" and not state.ended and not self._serve_lock.is_held:
             self._processes.set_expendable(True)
+        if not self._parked:
+            serving = self._roster.with_role("active")
+            self._processes.set_lowered(any(HOST in active.devices for active in serving))
 
     def _hear_watcher(self, message: Record) -> None:
         match message:
@@ -260,8 +281,9 @@ class Keeper:
 
     async def _give_turn(self, process: LinkedProcess, request: messages.TakeTurn) -> None:
         self._announce()  # its device needs a GMS
-        if not self._start_lock.try_take():
-            self._progress("waiting for the other engine to start", waiting=True)
+        if self._is_spare or not self._start_lock.try_take():
+            reason = "to be needed" if self._is_spare else "for the other engine to start"
+            self._progress(f"waiting {reason}", waiting=True)
             await self._start_lock.take()
         with suppress(OSError):
             process.channel.reply(request, None)
@@ -302,18 +324,19 @@ class Keeper:
         )
 
 
-async def keep(engine: str) -> int:
+async def keep(engine: str, is_spare: bool) -> int:
     spec = control.Start.take_from_environment()
     logs.use_json(spec.listen.json_logs)
     assert spec.options.dir is not None
     folder = (Folder.create if spec.options.join else Folder)(spec.options.dir)
     address = PublicAddress(folder, spec)
     await address.prepare(engine)
-    return await Keeper(folder, engine, spec, address).run()
+    return await Keeper(folder, engine, spec, address, is_spare).run()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("engine", nargs="?", default=f"engine-{secrets.token_hex(3)}")
-    name = parser.parse_args().engine
-    processes.run(name, keep(name))
+    parser.add_argument("--spare", action="store_true")
+    args = parser.parse_args()
+    processes.run(args.engine, keep(args.engine, args.spare))

@@ -1,4 +1,4 @@
-"""The process that the user started: it keeps a gateway, GMS and two engines running."""
+"""The process that the user started: it keeps a gateway, GMS, two engines and a spare running."""
 
 import asyncio
 import dataclasses
@@ -44,6 +44,7 @@ class Supervisor:
         self._gms: dict[str, Sidecar] = {}
         self._engines: dict[str, Watched] = {}
         self._armed: set[str] = set()
+        self._spares: set[str] = set()  # those that began as one
         self._served = False
         self._obituaries: list[KeeperDied] = []
         self._numbers = itertools.count(1)
@@ -97,6 +98,8 @@ class Supervisor:
         if state.role != "starting" and state.id in self._engines.keys() - self._armed:
             self._armed.add(state.id)
             self._served, self._failures, self._retry_at = True, 0, 0.0
+        if state.is_spare and state.devices and self._roster.with_role("shadow"):
+            self._failures = 0
         if self._stopping is not None:
             self._roster.tell(state.id, Withdraw())
         self._news.set()
@@ -106,6 +109,7 @@ class Supervisor:
         self._check_sidecars()
         for name in [name for name, engine in self._engines.items() if engine.ended.done()]:
             engine = self._engines.pop(name)
+            self._spares.discard(name)
             if (code := engine.ended.result()) < 0:
                 reason = f"its top process, {engine.pid}, {processes.describe_exit(code)}"
                 log.warning("%s ended: %s", name, reason)
@@ -153,12 +157,23 @@ class Supervisor:
             self._own_error = f"cannot start an engine: {error}"
             self._back_off(self._own_error)
 
+    def _wanted(self, has_devices: bool) -> int:
+        # The second engine waits until the first has accepted its settings, so that a mistake
+        # in them is reported once. A drain needs no shadow.
+        if not has_devices or self._stopping is not None:
+            return 1
+        # A spare waits for the lock to start, so the second engine must have that already.
+        placed = [
+            state
+            for state in self._roster.engines.values()
+            if state.id in self._armed or (state.id in self._spares and not state.is_spare)
+        ]
+        return ENGINES + (len(placed) == ENGINES and not self._spec.options.no_spare)
+
     def _start_missing(self) -> None:
         timeout = self._spec.options.hang_timeout
         devices = {device for state in self._roster.engines.values() for device in state.devices}
-        # The second engine waits until the first has accepted its settings, so that a mistake
-        # in them is reported once. A drain needs no spare.
-        wanted = ENGINES if (devices or self._gms) and self._stopping is None else 1
+        wanted = self._wanted(has_devices=bool(devices or self._gms))
         if len(self._engines) >= wanted and devices <= self._gms.keys():
             return
         if self._folder.is_deleted():
@@ -168,6 +183,9 @@ class Supervisor:
         while len(self._engines) < wanted:
             name = f"engine-{next(self._numbers)}"
             command = processes.module_command("shadow_core.keeper.main", name)
+            if len(self._engines) == ENGINES:
+                command.append("--spare")
+                self._spares.add(name)
             engine = Watched(name, command, timeout, Start(self._spec).environment())
             engine.ended.add_done_callback(lambda _: self._news.set())
             self._engines[name], self._own_error = engine, None

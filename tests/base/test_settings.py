@@ -28,7 +28,7 @@ def test_typed_forms_are_made_clean(monkeypatch):
         *("--shadow-hang-timeout", "2.5s"),
     )
     routers = ["http://router:30000", "https://[::1]:1", "http://b:2"]
-    assert options == Options("/home/me/w", "shared", True, routers, hang_timeout=2.5)
+    assert options == Options("/home/me/w", "shared", True, routers, None, 2.5, quick_hangs=False)
 
 
 @pytest.mark.parametrize(

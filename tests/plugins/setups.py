@@ -91,7 +91,7 @@ class Stock(Process):
 class RealWorker(Worker):
     """A worker on a real engine. `plugins` names folders beside this file for it to load."""
 
-    def __init__(self, command, home, env=None, plugins=()):
+    def __init__(self, command, home, env=None, plugins=(), spare=False):
         self.brakes = home / "brakes"
         self.brakes.mkdir(parents=True)
         path = [
@@ -99,9 +99,8 @@ class RealWorker(Worker):
             *(Path(__file__).with_name(name) for name in ("brake", *plugins)),
         ]
         ours = {"BRAKES": str(self.brakes), "PYTHONPATH": ":".join(map(str, path))}
-        super().__init__(
-            command, home, ENV | QUICK_START | ours | (env or {}), free_port(), PATIENCE
-        )
+        env = ENV | QUICK_START | ours | (env or {})
+        super().__init__(command, home, env, free_port(), PATIENCE, spare=spare)
 
     def metrics(self):
         return super().metrics(AUTH)
