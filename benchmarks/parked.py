@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.server import Server
 from shadow_core.base.folder import Folder
 from shadow_core.cli import status
@@ -48,6 +50,17 @@ async def armed(server: Server, folder: Folder) -> Result:
             return dict(roles["active"])
         await server.pause()
         await asyncio.sleep(0.4)
+
+
+async def spare_is_ready(server: Server, folder: Folder) -> None:
+    """Unless the command turns it off. Prints the host memory that only it holds."""
+    while "--shadow-no-spare" not in server.args.command:
+        if (spare := (await healthy(folder))["spare"]) and spare["device_pids"]:
+            held = sum(psutil.Process(pid).memory_full_info().uss for pid in spare["pids"])
+            return print(f"benchmark: the spare holds {held / 2**30:.2f} GiB of host memory")
+        await server.pause()
+        await asyncio.sleep(0.4)
+    return None
 
 
 async def parked_cpu(folder: Folder, seconds: float) -> dict[str, float]:

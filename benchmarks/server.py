@@ -2,11 +2,14 @@
 
 import argparse
 import asyncio
+import os
 import random
+import signal
 import statistics
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -17,6 +20,7 @@ from shadow_core.base.processes import Child
 from shadow_core.cli.load import Stream
 
 MIDWAY_DEADLINE = 600.0
+FAULTS = Path(__file__).resolve().with_name("faults")
 
 
 class Server:
@@ -26,15 +30,22 @@ class Server:
         self.random = random.Random(0)
         self.model = ""
         self.child: Child
+        self._fault = args.out.resolve() / f"{args.name}-fault"
 
     def start(self, *flags: str) -> None:
+        path = [*filter(None, [os.environ.get("PYTHONPATH")]), str(FAULTS)]
+        env = {"PYTHONPATH": ":".join(path), "FAULTS": str(self._fault)}
         address = ["--host", "127.0.0.1", "--port", str(self.args.port)]
-        self.child = Child([*self.args.command, *address, *flags], {})
+        self.child = Child([*self.args.command, *address, *flags], env)
 
     async def stop(self) -> None:
         family = psutil.Process(self.child.pid).children(recursive=True)
         self.child.reap()
         await asyncio.to_thread(psutil.wait_procs, family, 2)
+
+    def strike(self, pid: int, fault: str) -> None:
+        self._fault.write_text(fault.replace("-", ","))
+        os.kill(pid, signal.SIGKILL if fault == "kill" else signal.SIGUSR2)
 
     async def pause(self) -> None:
         if psutil.Process(self.child.pid).status() == psutil.STATUS_ZOMBIE:
@@ -69,6 +80,11 @@ class Server:
         """One request at a time, so that every run has the same batches."""
         prompts = [self.prompt(20 + 60 * n, random.Random(n)) for n in range(8)]
         return ["".join((await self.ask(prompt, 32)).texts) for prompt in prompts]
+
+    async def first_token_ms(self) -> float:
+        """The median for short prompts, sent one at a time to an idle engine."""
+        streams = [await self.ask(self.prompt(16), 1) for _ in range(100)]
+        return 1000 * statistics.median(stream.times[0] - stream.sent for stream in streams)
 
     async def throughput(self) -> list[float]:
         """Generated tokens a second over whole batches of new prompts, after one to warm up."""

@@ -9,8 +9,6 @@ OUT/NAME-*.json after every step, and OUT/NAME.png shows tokens per second throu
 import argparse
 import asyncio
 import json
-import os
-import signal
 import statistics
 import time
 from collections.abc import AsyncIterator
@@ -22,7 +20,15 @@ import aiohttp
 import uvloop
 
 from benchmarks.loads import LOADS, Load
-from benchmarks.parked import Result, armed, gpu_gib, nvidia_smi, parked_cpu, rearming
+from benchmarks.parked import (
+    Result,
+    armed,
+    gpu_gib,
+    nvidia_smi,
+    parked_cpu,
+    rearming,
+    spare_is_ready,
+)
 from benchmarks.plot import BUCKET, through_a_kill
 from benchmarks.results import read_json, write_json
 from benchmarks.server import Server
@@ -30,6 +36,8 @@ from shadow_core.base.folder import Folder
 from shadow_core.cli import status
 from shadow_core.cli.load import Stream
 
+COUNTS = ("failovers", "dropped_blocks")
+FAULTS = ("raise", "assert", "segfault", "spin", "flip-raise", "fill-raise")
 SILENT = 2.0  # seconds before the kill
 
 
@@ -50,6 +58,7 @@ async def stock(server: Server, result: Result) -> AsyncIterator[str]:
     await server.up()
     result["greedy"] = await server.greedy()
     result["throughput"] = await server.throughput()
+    result["idle_first_token_ms"] = await server.first_token_ms()
     yield "throughput"
     async with server.load(load := server.sized("plain")) as streams:
         cut = await server.midway(streams, load)
@@ -82,15 +91,19 @@ async def cached_prompts(server: Server) -> tuple[list[Any], list[Stream]]:
     return prompts, answers
 
 
-async def kill(server: Server, folder: Folder, streams: list[Stream], load: Load) -> Result:
+async def kill(
+    server: Server, folder: Folder, streams: list[Stream], load: Load, fault: str
+) -> Result:
     victim = await armed(server, folder)
     witnesses, before = await cached_prompts(server)
     open_ = await server.midway(streams, load)
     killed = time.monotonic()
-    os.kill(victim["device_pids"][0], signal.SIGKILL)
+    server.strike(victim["device_pids"][0], fault)
     # A parser may withhold an answer for long, and that is no pause of ours.
     speaking = [stream for stream in open_ if stream.times[-1] > killed - SILENT]
     silent, open_ = len(open_) - len(speaking), speaking
+    if fault != "kill":  # a request that is new at an error is suspected of it
+        await status.failover_from(folder, victim["id"])
     fresh = await server.ask(server.prompt(16), 1)
     if fresh.error:
         raise SystemExit(f"the request after the kill failed: {fresh.error}")
@@ -106,6 +119,7 @@ async def kill(server: Server, folder: Folder, streams: list[Stream], load: Load
         "silent_streams": silent,
         "phases_ms": {"noticed": 1000 * (failover.monotonic - killed)} | failover.phases_ms,
         "cached_tokens": failover.cached_tokens,
+        "reason": failover.reason,
         "cached_share_before": list(map(cached_share, before)),
         "cached_share_after": list(map(cached_share, after)),
         "long_prompt_ms": 1000 * (after[0].times[0] - after[0].sent),
@@ -125,28 +139,34 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
     server.start("--shadow-engine", "--shadow-dir", str(folder.path), "--shadow-kv", args.kv)
     await server.up()
     await armed(server, folder)
+    await spare_is_ready(server, folder)
     result["status"] = await status.gather(folder)
     if args.rounds:
         result["parked_cpu_idle"] = await parked_cpu(folder, 10)
         busy = asyncio.create_task(parked_cpu(folder, 10))
         result["throughput"] = await server.throughput()
         result["parked_cpu_loaded"] = await busy
+        result["idle_first_token_ms"] = await server.first_token_ms()
     result["kills"] = []
     yield "throughput"
     result |= {"requests": 0, "errors": []}
     for number, name in enumerate(args.kills, 1):
-        async with server.load(load := server.sized(name)) as streams:
-            result["kills"].append(done := await kill(server, folder, streams, load))
+        kind, _, fault = name.partition("+")
+        async with server.load(load := server.sized(kind)) as streams:
+            result["kills"].append(
+                done := await kill(server, folder, streams, load, fault or "kill")
+            )
             done["load"] = name
             yield f"kill {number}"
             if number < len(args.kills):
                 done |= await rearming(server, folder)
                 done["armed_again_s"] = time.monotonic() - done["killed"]
+                done["rate_while_arming"] = statistics.mean(timeline(streams, done["killed"] + 5))
             result["requests"] += len(streams)
             result["errors"] += [stream.error for stream in streams if stream.error]
     await asyncio.sleep(0.5)
     result["greedy"] = await server.greedy()
-    result["failovers"] = (await status.gather(folder))["failovers"]
+    result |= {key: value for key, value in (await status.gather(folder)).items() if key in COUNTS}
     await server.stop()
     result["gpu_gib_left"] = gpu_gib()
     yield "greedy"
@@ -158,7 +178,8 @@ def summary(results: Result) -> Result:
     if kills := ours.get("kills"):
         for name in dict.fromkeys(kill["load"] for kill in kills):
             its = [kill for kill in kills if kill["load"] == name]
-            lines[f"{name}: first token, ms"] = [round(kill["first_token_ms"], 1) for kill in its]
+            if "+" not in name:
+                lines[f"{name}: first token, ms"] = [round(k["first_token_ms"], 1) for k in its]
             lines[f"{name}: longest pause, ms"] = [kill["pauses_ms"][-1] for kill in its]
         lines["cached long prompt, ms"] = [round(kill["long_prompt_ms"]) for kill in kills]
         lines["cache kept"] = [
@@ -171,6 +192,8 @@ def summary(results: Result) -> Result:
         lines["phases of the last, ms"] = kills[-1]["phases_ms"]
         lines["failed requests"] = f"{len(ours['errors'])} of {ours['requests']}"
     lines |= {key: value for key, value in ours.items() if key.startswith("parked")}
+    for name, half in results.items():
+        lines[f"first token when idle, ms: {name}"] = half.get("idle_first_token_ms")
     rates = {
         n: statistics.median(r["throughput"]) for n, r in results.items() if r.get("throughput")
     }
@@ -206,7 +229,8 @@ async def main(args: argparse.Namespace) -> None:
 
 def kills(text: str) -> list[str]:
     pairs = [part.strip().split(":") for part in text.split(",")]
-    if any(name not in LOADS for name, _ in pairs):
+    known = {*LOADS, *(f"{load}+{fault}" for load in LOADS for fault in FAULTS)}
+    if any(name not in known for name, _ in pairs):
         raise ValueError(text)
     return [name for name, count in pairs for _ in range(int(count))]
 
@@ -220,7 +244,12 @@ if __name__ == "__main__":
     add("--only", choices=["stock", "shadow", "report"], help="the other results are kept")
     add("--port", type=int, default=8000)
     add("--kv", default="shared")
-    add("--kills", type=kills, default="plain:5", help=f"LOAD:COUNT,... of {', '.join(LOADS)}")
+    add(
+        "--kills",
+        type=kills,
+        default="plain:5",
+        help=f"LOAD[+FAULT]:COUNT,...; loads: {', '.join(LOADS)}; faults: {', '.join(FAULTS)}",
+    )
     add("--rounds", type=int, default=3, help="of throughput; 0 skips it")
     add("--scale", type=float, default=1, help="of each load's streams and answers")
     add("--prompt-tokens", type=int, default=2000)

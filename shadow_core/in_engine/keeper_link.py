@@ -19,7 +19,8 @@ from shadow_core.base.errors import ShadowError, TransientError
 from shadow_core.base.folder import Folder, occupy
 from shadow_core.base.settings import IN_ENGINE_VARIABLE
 from shadow_core.in_engine.hooks import Hooks, Original
-from shadow_core.monitoring.heartbeat import COMPILE_ALLOWANCE, PROCESS, TICK, Heartbeat
+from shadow_core.in_engine.stalls import Stalls
+from shadow_core.monitoring.heartbeat import PROCESS, TICK, Heartbeat
 from shadow_core.protocol import engine as messages
 from shadow_core.protocol import records
 from shadow_core.protocol.control import Join
@@ -27,8 +28,8 @@ from shadow_core.protocol.engine import EngineRequest, EngineSettings, Order
 from shadow_core.protocol.records import Answer, R
 from shadow_core.protocol.transport import Channel
 
-COMPILERS = ("/triton/compiler/", "/torch/_inductor/", "/torch/_dynamo/convert", "/jit/", "/nvrtc")
 MAX_REASON = 2000
+QUIET_WITHIN = 0.1
 
 Dispatch = Callable[[Callable[[], None]], object]
 
@@ -89,6 +90,7 @@ class KeeperLink:
         self.folder = Folder(given.dir)
         self.engine, self.kv, self.cautious = given.engine, given.kv, given.cautious
         self.on_tick: Callable[[], None] = lambda: None
+        self.wait_for_device: Callable[[], None] | None = None  # in a process that has one
         self._handlers: dict[type, tuple[Callable[[Any], Any], Dispatch]] = {}
         self._before_parking: list[Callable[[], object]] = []
         self._serials = itertools.count()
@@ -105,6 +107,8 @@ class KeeperLink:
         os.close(shared)
         self.offer(messages.Audit, lambda _: _installed[0].audit())
         self.offer(messages.ChecksDone, self._checks_done)
+        self._stalls = Stalls(self._thread)
+        self.offer(messages.Explain, lambda _: self._stalls.look())
         self.start_thread("shadow-orders", self._obey)
         self.start_thread("shadow-heartbeat", self._tick)
         threading.Thread(target=self._report_exit, name="shadow-exit", daemon=False).start()
@@ -173,10 +177,25 @@ class KeeperLink:
             reason=text[:MAX_REASON],
             # Nothing is known of the cache after an illegal access, say.
             suspect="out of memory" not in text.lower(),
+            is_quiet=self._falls_quiet(),
             transient=isinstance(error, ConnectionError | TransientError),  # GMS died, say
             raised=not isinstance(error, ShadowError),
         )
         self._end(failure)
+
+    def _falls_quiet(self) -> bool:
+        """The driver takes a quarter of a second to say so, by letting the process end."""
+        if self.wait_for_device is None or threading.current_thread() is not self._thread:
+            return False
+        wait, quiet = self.wait_for_device, threading.Event()
+
+        def drain() -> None:
+            with suppress(ShadowError):  # after such an error a CUDA context runs nothing more
+                wait()
+            quiet.set()
+
+        threading.Thread(target=drain, daemon=True).start()
+        return quiet.wait(QUIET_WITHIN)
 
     def _end(self, failure: messages.Fail) -> NoReturn:
         with suppress(OSError, ValueError):
@@ -204,20 +223,7 @@ class KeeperLink:
             self._channel.reply(order, self._handlers[type(order)][0](order))
 
     def _tick(self) -> None:
-        compiling_since = None
         while True:
             self.heartbeat.beat(PROCESS)
             self.on_tick()
-            if self.heartbeat.overdue() > 2 * TICK and self._is_compiling():
-                compiling_since = compiling_since or time.monotonic()
-                if time.monotonic() - compiling_since < COMPILE_ALLOWANCE:
-                    with suppress(BlockingIOError):
-                        self._channel.send(messages.Compiling())
-            else:
-                compiling_since = None
             time.sleep(TICK)
-
-    def _is_compiling(self) -> bool:
-        frame = sys._current_frames().get(self._thread.ident or 0)
-        files = (f.f_code.co_filename for f, _ in traceback.walk_stack(frame)) if frame else ()
-        return any(compiler in file for file in files for compiler in COMPILERS)

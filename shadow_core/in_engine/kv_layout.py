@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 
-def _tensors(value: Any) -> list[Any]:
+def tensors_in(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
-        return [tensor for part in value for tensor in _tensors(part)]
+        return [tensor for part in value for tensor in tensors_in(part)]
     return [value] if hasattr(value, "storage_offset") and value.numel() else []
 
 
@@ -16,7 +16,7 @@ def describe(parts: Iterable[tuple[str, Any]]) -> list[str]:
     kinds, places = [], []
     storages: dict[int, int] = {}
     for kernel, value in parts:
-        for tensor in _tensors(value):
+        for tensor in tensors_in(value):
             kinds.append(f"{kernel} {tensor.dtype} {[*tensor.shape]} strides {[*tensor.stride()]}")
             storage = storages.setdefault(tensor.untyped_storage().data_ptr(), len(storages))
             places.append((kinds[-1], storage, tensor.storage_offset()))

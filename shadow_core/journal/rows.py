@@ -11,19 +11,23 @@ So a torn or corrupt row is a hot one, and costs cache but never a wrong token.
 """
 
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-VERSION = 1
+VERSION = 2
 _MAGIC = int.from_bytes(b"shadowKV", "little")
-_HEADER_WORDS = 4
+_HEADER_WORDS = 5  # what must match, and the moment before which rows are no longer recent
+RECENT_STEPS = 3
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 Words = NDArray[np.uint64]
 Units = NDArray[np.intp]
+Mask = NDArray[np.bool_]  # with an entry for each unit
+NO_UNITS: Units = np.zeros(0, np.intp)
 
 
 class Changes(NamedTuple):
@@ -44,13 +48,22 @@ def _checksums(units: Units, rows: Words) -> Words:
 class Journal:
     """A view of shared memory. One engine writes; a parked one follows with `changes`."""
 
-    def __init__(self, memory: Any, units: int, width: int) -> None:
+    def __init__(
+        self,
+        memory: Any,
+        units: int,
+        width: int,
+        on_publish: Callable[[Units], None] = lambda _: None,
+    ) -> None:
         words = np.frombuffer(memory, np.uint64, self.size(units, width) // 8)
         self._expected = np.array([_MAGIC, VERSION, units, width], np.uint64)
-        self._header = words[:_HEADER_WORDS]
+        self._header, self._settled = np.split(words[:_HEADER_WORDS], [_HEADER_WORDS - 1])
+        self._on_publish = on_publish
+        self._step_ends: deque[int] = deque(maxlen=RECENT_STEPS + 1)
         self._checks = words[_HEADER_WORDS : _HEADER_WORDS + units]
         self._rows = words[_HEADER_WORDS + units :].reshape(units, 1 + width)  # stamp, payload
         self._seen = np.zeros(units, np.uint64)
+        self._stamps = np.zeros(units, np.uint64)  # of those that were last seen kept
 
     @staticmethod
     def size(units: int, width: int) -> int:
@@ -68,6 +81,7 @@ class Journal:
     def format(self) -> None:
         """Call once the pages are wiped and no earlier engine can write them."""
         self._empty(np.arange(len(self._checks)))
+        self.settle()
         self._header[:] = self._expected
 
     def claim(self, units: Sequence[int] | Units) -> None:
@@ -82,6 +96,16 @@ class Journal:
         rows[:, 1:] = payloads
         self._rows[indexes] = rows
         self._checks[indexes] = _checksums(indexes, rows)
+        self._on_publish(indexes)
+
+    def step_finished(self) -> None:
+        self._step_ends.append(time.monotonic_ns())
+        if len(self._step_ends) > RECENT_STEPS:
+            self._settled[0] = self._step_ends[0]
+
+    def settle(self) -> None:
+        """No row so far is recent."""
+        self._settled[0] = time.monotonic_ns()
 
     def forget(self) -> None:
         """Drop all that is kept. Hot units stay hot."""
@@ -91,8 +115,8 @@ class Journal:
         """What differs from the last call. Safe while the writer writes."""
         units = np.flatnonzero(self._checks != self._seen)
         sound, rows, checks = self._sound(units)
-        self._seen[units] = 0
-        self._seen[sound] = checks
+        self._seen[units] = self._stamps[units] = 0
+        self._seen[sound], self._stamps[sound] = checks, rows[:, 0]
         order = np.argsort(rows[:, 0], kind="stable")
         order = order[rows[order, 0] != 0]
         return Changes(units, sound[order], rows[order, 1:])
@@ -100,6 +124,14 @@ class Journal:
     def hot(self) -> Units:
         """As of the last `changes`."""
         return np.flatnonzero(self._seen == 0)
+
+    def kept(self) -> tuple[Mask, Mask]:
+        """As of the last `changes`: the units that are kept, and those from the last steps."""
+        return self._stamps != 0, self._stamps > self._settled[0]
+
+    def unchanged(self, units: Units) -> Units:
+        """Those that have not been claimed or forgotten since the last `changes`."""
+        return units[np.equal(self._checks[units], self._seen[units])]
 
     def _sound(self, units: Units) -> tuple[Units, Words, Words]:
         checks, rows = self._checks[units], self._rows[units]

@@ -14,6 +14,8 @@ from shadow_core.journal.rows import Changes, Journal, Units, Words
 
 WIDTH = 4
 
+Leaf = tuple[int, int]  # where a prefix ends: a segment and a position. It never means another.
+
 
 class Prefix(NamedTuple):
     key: int
@@ -100,28 +102,29 @@ class TokenSlots:
             segment = self._segments[number] = _Segment(slots, payloads)
             segment.measure(self._owners)
 
-    def take(self) -> list[Prefix]:
-        """Each longest whole prefix that was followed, oldest first."""
+    def leaves(self) -> dict[Leaf, None]:
+        """The end of each longest whole prefix that has been followed, oldest first."""
         whole: dict[int, _Segment] = {}
-        leaves: dict[int, _Segment] = {}
+        leaves: dict[Leaf, None] = {}
         for number, segment in sorted(self._segments.items()):
             head = whole.get(segment.parent) if segment.start else None
             if segment.end > segment.start and (
                 not segment.start or (head and segment.continues(head))
             ):
-                whole[number] = leaves[number] = segment
-                if head and head.end == segment.start:
-                    leaves.pop(head.number, None)
+                whole[number], leaves[number, segment.end] = segment, None
+                leaves.pop((segment.parent, segment.start), None)
+        return leaves
+
+    def prefix_to(self, leaf: Leaf) -> Prefix:
+        tokens, slots, (number, end) = [], [], leaf
+        while True:
+            segment = self._segments[number]
+            tokens.append(segment.tokens[: end - segment.start])
+            slots.append(segment.slots[: end - segment.start])
+            if not (end := segment.start):
+                key = segment.before << 64 | segment.parent
+                return Prefix(key, np.concatenate(tokens[::-1]), np.concatenate(slots[::-1]))
+            number = segment.parent
+
+    def stop_following(self) -> None:
         self._segments = {}
-        return [_prefix_to(leaf, whole) for leaf in leaves.values()]
-
-
-def _prefix_to(segment: _Segment, whole: dict[int, _Segment]) -> Prefix:
-    tokens, slots, end = [], [], segment.end
-    while True:
-        tokens.append(segment.tokens[: end - segment.start])
-        slots.append(segment.slots[: end - segment.start])
-        if not (end := segment.start):
-            key = segment.before << 64 | segment.parent
-            return Prefix(key, np.concatenate(tokens[::-1]), np.concatenate(slots[::-1]))
-        segment = whole[segment.parent]

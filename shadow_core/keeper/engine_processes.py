@@ -6,7 +6,7 @@ import itertools
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -62,7 +62,8 @@ def death_of(pid: int, known_code: int = 0) -> Ending:
     name, code = _stat(pid)
     code = known_code or code
     reason = f"{name} {describe_exit(code) if code else 'died'}"
-    return Ending("killed", reason, crashed=code > 0 or -code in _CRASHES)
+    crashed = code > 0 or -code in _CRASHES
+    return Ending("killed", reason, suspect=crashed, crashed=crashed)
 
 
 class EngineProcesses:
@@ -157,7 +158,10 @@ class EngineProcesses:
                         answer.set_result(message)
                 case Fail():
                     reason = f"{_stat(pid)[0]} raised " * message.raised + message.reason
-                    self.end(Ending("error", reason, message.suspect, message.transient))
+                    # Once its only device is quiet, a successor need not wait for it to be gone.
+                    quiet = message.is_quiet and len(self.device_pids()) == 1
+                    flags = message.suspect, message.transient
+                    self.end(Ending("error", reason, *flags, is_quiet=quiet))
                 case _:
                     self._on_message(process, message)
 
@@ -169,13 +173,20 @@ class EngineProcesses:
         if not (takers := self.takers(type(order))):
             name = records.op(type(order))
             raise ShadowError(f"no process of the engine can {name}: one of its hooks never fired")
-        answers = []
-        for process in takers:
-            order.serial = next(self._serials)
-            answers.append(self._awaited.setdefault(order.serial, asyncio.Future()))
-            with suppress(OSError):  # then it is dead, and the engine is about to end
-                process.channel.send(order)
-        return [order.result(await answer) for answer in answers]
+        answers = [self.ask(process, order) for process in takers]
+        return [await answer for answer in answers]
+
+    def ask(self, process: LinkedProcess, order: Order[R]) -> Coroutine[Any, Any, R]:
+        """The order is sent at once."""
+        order.serial = next(self._serials)
+        answer = self._awaited.setdefault(order.serial, asyncio.Future())
+        with suppress(OSError):  # then it is dead or stuck, and the engine is about to end
+            process.channel.send(order)
+
+        async def result() -> R:
+            return order.result(await answer)
+
+        return result()
 
     def watch_helpers(self) -> None:
         """From now on the top process's other children, a detokeniser say, are vital too."""

@@ -25,8 +25,6 @@ from shadow_core.protocol import records, transport
 from shadow_core.protocol.control import State, Witness
 from shadow_core.protocol.history import Ending, Term
 
-# An engine that dies this soon after it took over may have been killed by the cache it kept.
-SUSPICION_WINDOW = 10.0
 # For an engine whose pidfds we never got: how long we wait after its last descriptor closed.
 STRANGER_GRACE = 1.0
 
@@ -97,25 +95,29 @@ class Fence:
             return all(heartbeat.is_dead(wait=0.005) for heartbeat in handles.heartbeats)
         return not is_occupied(self._folder.engines / engine)
 
-    def suspicion(self) -> str | None:
-        """Why the cache that the earlier engines left should be dropped, if it should."""
+    @property
+    def after_fault(self) -> bool:
+        """Whether an earlier engine's device may have written where it should not."""
+        return any(term.ending and term.ending.suspect for term in self.terms)
+
+    async def pass_faulty(self) -> None:
+        """Wait until no device that may write anywhere can write at all."""
         for term in self.terms:
-            assert term.ending is not None and term.since is not None
-            if term.ending.suspect:
-                return f"{term.engine} failed: {term.ending.reason}"
-            brief = term.ending.at - term.since < SUSPICION_WINDOW
-            if term.took_over and brief and not term.ending.planned:
-                return f"{term.engine} died soon after it took over"
-        return None
+            assert term.ending is not None
+            if term.ending.suspect and not term.ending.is_quiet:
+                await self._outwait(term)
 
     async def pass_far(self) -> None:
         for term in self.terms:
-            assert term.ending is not None
-            if handles := self._handles.get(term.engine):
-                for pidfd in handles.pidfds:
-                    await readable(pidfd)
-            else:
-                await asyncio.sleep(min(term.ending.at - time.monotonic(), 0) + STRANGER_GRACE)
+            await self._outwait(term)
+
+    async def _outwait(self, term: Term) -> None:
+        assert term.ending is not None
+        if handles := self._handles.get(term.engine):
+            for pidfd in handles.pidfds:
+                await readable(pidfd)
+        else:
+            await asyncio.sleep(min(term.ending.at - time.monotonic(), 0) + STRANGER_GRACE)
 
     def forget(self) -> None:
         """Call after the far fence, once what the earlier engines left has been dealt with."""

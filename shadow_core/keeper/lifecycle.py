@@ -14,11 +14,11 @@ from shadow_core.keeper.fence import Fence
 from shadow_core.keeper.probe import Probe
 from shadow_core.pages.backend import HOST
 from shadow_core.protocol import engine as orders
+from shadow_core.protocol.engine import WAKE_DEADLINE
 from shadow_core.protocol.engine_client import EngineClient, json_request
 from shadow_core.protocol.history import Failover, History
 
 CHECK_DEADLINE = 900.0
-WAKE_DEADLINE = 60.0
 REPLAY_DEADLINE = 120.0
 
 
@@ -124,8 +124,7 @@ class Lifecycle:
         await self.inherit(history)
         kept = await self._wake(history)
         self._phase_ends["kv"] = time.monotonic()
-        await self._replay(history.changes)
-        await self._order(orders.Serve())
+        await self._replay(dict(history.changes))
         self._phase_ends["state"] = time.monotonic()
         if not self._fence.terms:
             return None
@@ -149,12 +148,15 @@ class Lifecycle:
         )
 
     async def _wake(self, history: History) -> int | None:
-        """Give the engine its KV memory. Returns the tokens kept in it, or None if it is cold."""
+        """Returns the tokens kept in the cache, or None if it is cold."""
+        return (await asyncio.gather(self._give_kv(), self._order(orders.Serve())))[0]
+
+    async def _give_kv(self) -> int | None:
         async with asyncio.timeout(WAKE_DEADLINE):
             if self.kv == "shared" and self._fence.terms:
-                if suspicion := self._fence.suspicion():
-                    log.warning("dropping the KV cache: %s", suspicion)
-                elif (kept := (await self._order(orders.Resume()))[0]) is not None:
+                await self._fence.pass_faulty()
+                (kept,) = await self._order(orders.Resume(self._fence.after_fault))
+                if kept is not None:
                     self._quarantined = True
                     return kept
             await self._order(orders.Discard())
@@ -203,3 +205,4 @@ class EarlyParkingLifecycle(Lifecycle):
             history.first_answer = history.first_answer or answer
             await self._order(orders.Halt(self.lineage))
             await self._order(orders.ChecksDone())
+            await self._order(orders.Serve())

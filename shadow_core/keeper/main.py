@@ -39,6 +39,7 @@ from shadow_core.protocol.records import Record
 from shadow_core.protocol.transport import Channel, Listener
 
 PROGRESS_INTERVAL = 15.0
+PATIENT_FOR = 600.0
 
 
 class Keeper:
@@ -69,7 +70,9 @@ class Keeper:
         self._processes = EngineProcesses(
             spec, settings, self._hear_engine, self._on_end, address.private_gateway_pid
         )
-        self._watchdog = Watchdog(self._processes, spec.options.hang_timeout, self._earlier_hangs)
+        self._watchdog = Watchdog(
+            self._processes, spec.options.hang_timeout, self._earlier_hangs, self._may_be_quick
+        )
         self._lifecycle = (EarlyParkingLifecycle if spec.parks_early else Lifecycle)(
             folder, engine, spec, self._processes, self._fence, self._progress
         )
@@ -247,6 +250,13 @@ class Keeper:
                 log.info("starting: %s (%.0f s)", self._phase, time.monotonic() - self._started)
             await asyncio.sleep(PROGRESS_INTERVAL)
 
+    def _may_be_quick(self) -> bool:
+        """A false alarm is cheap while a shadow is armed, unless it is given again and again."""
+        last = self._roster.history.recent[-1:]
+        after_hang = any(f.cause == "hang" and time.time() < f.time + PATIENT_FOR for f in last)
+        is_covered = self._role == "active" and bool(self._roster.with_role("shadow"))
+        return self._spec.options.quick_hangs and is_covered and not after_hang
+
     def _hear_peer(self, state: State) -> None:
         self._fence.hear(state)
         if state.role == "active" and not state.ended and not self._serve_lock.is_held:
@@ -268,8 +278,10 @@ class Keeper:
         match message:
             case messages.Progress():
                 self._progress(message.phase, message.waiting)
-            case messages.Compiling():
-                self._watchdog.compiling()
+            case messages.Dropped():
+                log.error("%d KV blocks failed their check, and were dropped", message.blocks)
+                self._history.of(self._lifecycle.lineage).dropped_blocks += message.blocks
+                self._history.promoted(None)
             case messages.TakeTurn():
                 process.device = message.device
                 self._spawn(self._give_turn(process, message))

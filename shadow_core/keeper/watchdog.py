@@ -2,16 +2,19 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import psutil
 
 from shadow_core.keeper.engine_processes import EngineProcesses, death_of, was_killed
-from shadow_core.monitoring.heartbeat import COMPILE_ALLOWANCE, TICK
+from shadow_core.keeper.late_steps import LateSteps
+from shadow_core.monitoring.heartbeat import TICK
 from shadow_core.protocol.history import Ending
 
 SURVEY_INTERVAL = 1.0
+COMPILE_ALLOWANCE = 600.0
 # In hang timeouts: how long a start may do nothing at all, and how long it may only compute.
 # Both double with each start in a row that hung, in case it was only waiting for something slow.
 START_IDLE, START_SPINNING = 12, 360
@@ -39,7 +42,14 @@ class _Usage(NamedTuple):
 class Watchdog:
     """A start gives no heartbeat, so it is judged by what its processes use."""
 
-    def __init__(self, processes: EngineProcesses, timeout: float, earlier_hangs: int) -> None:
+    def __init__(
+        self,
+        processes: EngineProcesses,
+        timeout: float,
+        earlier_hangs: int,
+        may_be_quick: Callable[[], bool],
+    ) -> None:
+        self._late, self._may_be_quick = LateSteps(processes), may_be_quick
         self._processes, self._timeout = processes, timeout
         self._patience = timeout * 2 ** min(earlier_hangs, 8)
         self._stage: Literal["starting", "waiting", "running"] = "starting"
@@ -59,14 +69,11 @@ class Watchdog:
     def running(self) -> None:
         self._stage = "running"
 
-    def compiling(self) -> None:
-        self._compiled_at = time.monotonic()
-
     async def run(self) -> None:
         surveyed = thawed = 0.0
         while True:
             before = time.monotonic()
-            await asyncio.sleep(2 * TICK)
+            await asyncio.sleep(min(2 * TICK, self._late.next_look()))
             if (now := time.monotonic()) - before > 2 * TICK + self._timeout / 2:
                 thawed = self._busy_at = now  # we were frozen, and the engine with us, no doubt
             beats = (process.heartbeat.overdue() for process in self._processes.linked)
@@ -75,10 +82,13 @@ class Watchdog:
                 with suppress(OSError, psutil.Error):  # we are out of descriptors for now
                     self._survey(late, now - surveyed)
                 surveyed = now
-            if now - thawed > self._timeout and (reason := self._verdict(now, overdue)):
-                self._processes.end(Ending("hang", reason))
+            if late and await self._late.finds_compiler():
+                self._compiled_at = now
+            if now - thawed > self._timeout and (reason := await self._verdict(now, overdue)):
+                self._processes.end(Ending("hang", reason, suspect=True))
+                self._late.log_stacks()
 
-    def _verdict(self, now: float, overdue: float) -> str | None:
+    async def _verdict(self, now: float, overdue: float) -> str | None:
         for pid, since in self._stopped_since.items():
             if now - since > self._timeout:
                 return f"process {pid} is stopped"
@@ -89,6 +99,8 @@ class Watchdog:
         for since, limit in ((self._busy_at, START_IDLE), (self._moved_at, START_SPINNING)):
             if self._stage == "starting" and now - since > limit * self._patience:
                 return f"the start hung: no progress for {now - since:.0f} s while {self._phase}"
+        if self._may_be_quick() and await self._late.finds_step_stuck():
+            return "a step stood still for far longer than such steps take"
         return None
 
     def _survey(self, late: bool, elapsed: float) -> None:
@@ -113,7 +125,7 @@ class Watchdog:
         if any(
             used - self._helper_seconds.get(pid, used) > TICK / 10 for pid, used in seconds.items()
         ):
-            self.compiling()
+            self._compiled_at = time.monotonic()
         self._stopped_since, self._helper_seconds = stopped, seconds
 
     def _measure_start(self, elapsed: float) -> None:

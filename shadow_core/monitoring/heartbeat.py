@@ -12,7 +12,6 @@ import time
 from typing import Self
 
 TICK = 0.25  # seconds between a process's beats
-COMPILE_ALLOWANCE = 600.0
 PROCESS, SCHEDULER, FRONTEND = range(3)
 
 _PROCESS_SHARED = _ROBUST = 1
@@ -20,7 +19,11 @@ _libc = ctypes.CDLL(None)
 
 
 class _Layout(ctypes.Structure):
-    _fields_ = (("mutex", ctypes.c_char * 64), ("due", ctypes.c_double * 3))
+    _fields_ = (
+        ("mutex", ctypes.c_char * 64),
+        ("due", ctypes.c_double * 3),
+        ("step_due", ctypes.c_double),
+    )
 
 
 class Heartbeat:
@@ -51,6 +54,14 @@ class Heartbeat:
         """Seconds since the slowest part that has ever beaten should have done so again."""
         now = time.monotonic()
         return max((now - due for due in self._due if due), default=0.0)
+
+    def expect_step(self, by: float) -> None:
+        """By earlier steps, the one in hand is late at this moment. 0 if there is no telling."""
+        self._shared.step_due = by
+
+    @property
+    def step_due(self) -> float:
+        return float(self._shared.step_due)
 
     def is_dead(self, wait: float = 0) -> bool:
         """Whether the thread can run no more code, now or within `wait` seconds."""

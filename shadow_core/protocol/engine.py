@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from shadow_core.protocol.records import R, Record, Request
 
+WAKE_DEADLINE = 60.0  # for the orders of a takeover
+
 
 class EngineSettings(Record):
     """In the environment of every process of an engine."""
@@ -43,8 +45,8 @@ class Progress(Event):
     waiting: bool = False  # for another process, so that standing still is no hang
 
 
-class Compiling(Event):
-    pass
+class Dropped(Event):
+    blocks: int  # of the kept cache, that failed their check
 
 
 class Chose(Event):
@@ -57,6 +59,7 @@ class Chose(Event):
 class Fail(Event):
     reason: str
     suspect: bool  # the KV cache may be damaged
+    is_quiet: bool = False  # the process's device will write no more
     transient: bool = False  # another start may well succeed
     raised: bool = False  # the reason is an exception, not a message of ours
 
@@ -89,6 +92,18 @@ class Order(Request[R]):
 
 class Audit(Order[dict[str, str | None]]):
     """What is wrong with each hook in this process."""
+
+
+class Whereabouts(Struct):
+    """Of the thread that runs the engine in one process."""
+
+    is_compiling: bool  # or loading, or whatever else is slow only the first time
+    place: int  # the same for as long as it stays at one instruction of one call
+    stack: str
+
+
+class Explain(Order[Whereabouts]):
+    """To each process of an engine that is late."""
 
 
 class ProbeAnswer(Struct):
@@ -147,7 +162,9 @@ class Inherit(Order[None]):
 
 
 class Resume(Order[int | None]):
-    """Serve on the kept cache. Returns its tokens, or None if it cannot be trusted."""
+    """Serve on the kept cache. Returns its tokens, or None if the journal is lost."""
+
+    after_fault: bool  # the dead engine may have written anywhere, and has stopped
 
 
 class Discard(Order[None]):

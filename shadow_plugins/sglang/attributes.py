@@ -7,7 +7,8 @@ _SRT = "sglang.srt"
 _MANAGERS = f"{_SRT}.managers"
 _CACHE = f"{_SRT}.mem_cache"
 _PENALTIES = f"{_SRT}.sampling.penaltylib"
-_TREE = "disable evictable_size insert req_to_token_pool"
+_TREE = """
+    dec_lock_ref disable evict evictable_size inc_lock_ref insert match_prefix req_to_token_pool"""
 
 ATTRIBUTES = {
     # The HTTP server.
@@ -58,9 +59,12 @@ ATTRIBUTES = {
         cumulated_repetition_penalties<1 repetition_penalties<1""",
     # Its cache.
     f"{_CACHE}.allocator.token:TokenToKVPoolAllocator": "device free free_pages need_sort size",
-    f"{_CACHE}.base_prefix_cache:": "InsertParams",
+    f"{_CACHE}.base_prefix_cache:": "EvictParams InsertParams MatchPrefixParams",
+    f"{_CACHE}.base_prefix_cache:EvictParams": "num_tokens",
+    f"{_CACHE}.base_prefix_cache:IncLockRefResult": "to_dec_params",
+    f"{_CACHE}.base_prefix_cache:MatchResult": "device_indices last_device_node",
     f"{_CACHE}.base_prefix_cache:InsertParams": "key prev_prefix_len value",
-    f"{_CACHE}.base_prefix_cache:InsertResult": "prefix_len",
+    f"{_CACHE}.base_prefix_cache:InsertResult": "last_device_node prefix_len",
     f"{_CACHE}.memory_pool:ReqToTokenPool": "req_to_token",
     f"{_CACHE}.radix_cache:": "RadixKey",
     f"{_CACHE}.radix_cache:RadixCache": _TREE,

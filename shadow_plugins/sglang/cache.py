@@ -5,7 +5,6 @@ ahead of their use, and published from copies that arrive later.
 """
 
 import hashlib
-from array import array
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shadow_core.in_engine import plugin
+from shadow_core.in_engine import metrics, plugin
 from shadow_core.in_engine.hooks import Original
+from shadow_core.in_engine.kept_cache import Cache
 from shadow_core.journal import token_slots
 from shadow_core.journal.rows import Changes, Journal, Units
 from shadow_core.journal.token_slots import Prefix, TokenSlots
 from shadow_plugins.sglang import versions
+from shadow_plugins.sglang.tree import ParkedTree
 
 PUBLISH_EVERY = 32  # tokens of a running request; a takeover recomputes fewer than this
 CLAIM_AHEAD = 8192
@@ -56,7 +57,7 @@ class _Copy(NamedTuple):
     as_of: int
 
 
-class SlotCache:
+class SlotCache(Cache):
     width = token_slots.WIDTH
 
     def __init__(self, scheduler: Any) -> None:
@@ -77,6 +78,7 @@ class SlotCache:
 
     def _forget(self) -> None:
         self._slots = TokenSlots(self.units)
+        self._parked = ParkedTree(self._tree, self._allocator)
         self._copies: deque[_Copy] = deque()
         self._ahead = 0  # slots at the front of the free list that are claimed already
 
@@ -99,31 +101,15 @@ class SlotCache:
 
     def follow(self, changes: Changes) -> None:
         self._slots.follow(changes)
-
-    def _insert(self, tokens: Units, key: str | None, slots: Any) -> Any:
-        from sglang.srt.mem_cache.base_prefix_cache import InsertParams
-        from sglang.srt.mem_cache.radix_cache import RadixKey
-
-        key_ = RadixKey(array("q", tokens.astype(np.int64).tobytes()), key)
-        # With prev_prefix_len, the slots of a prefix that the tree has are not freed.
-        return self._tree.insert(InsertParams(key=key_, value=slots, prev_prefix_len=len(slots)))
+        self._parked.update(self._slots, changes.units)
 
     def adopt(self, hot: Units) -> int:
-        import torch
-
-        found = self._slots.take()
-        hot = hot[hot != 0]
-        parts = [hot, *(prefix.slots for prefix in found)]
-        device = self._allocator.device
-        self._quarantine, *values = (
-            torch.from_numpy(np.concatenate(parts)).to(device).split([*map(len, parts)])
-        )
-        free = np.ones(self.units, bool)
+        self._slots.stop_following()
+        free, hot = ~self._parked.finish(), hot[hot != 0]
         free[0] = free[hot] = False
-        for prefix, slots in zip(found, values, strict=True):
-            known = self._insert(prefix.tokens, f"{prefix.key:032x}" if prefix.key else None, slots)
-            free[prefix.slots[known.prefix_len :]] = False
-        self._allocator.free_pages = torch.from_numpy(np.flatnonzero(free)).to(device)
+        self._quarantine = self._parked.on_device(hot)
+        self._allocator.free_pages = self._parked.on_device(np.flatnonzero(free))
+        metrics.forget()  # of evictions
         return int(self._tree.evictable_size())
 
     def release(self) -> None:

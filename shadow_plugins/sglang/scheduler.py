@@ -5,7 +5,9 @@ from typing import Any
 from shadow_core.base.errors import ShadowError
 from shadow_core.in_engine import hub, keeper_link, metrics, plugin
 from shadow_core.in_engine.hooks import Original
-from shadow_core.in_engine.parking import CONTROL_ALLOWANCE, Parking
+from shadow_core.in_engine.kept_cache import KeptCache
+from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
+from shadow_core.in_engine.parking import Parking
 from shadow_plugins.sglang import resume, versions, worker
 from shadow_plugins.sglang.cache import SlotCache, unkeepable
 
@@ -36,8 +38,10 @@ def run_loop(original: Original, scheduler: Any) -> None:
         # This reaches the detokeniser, which runs no code of ours and would stall a takeover.
         scheduler.handle_freeze_gc(FreezeGCReq())
         _cache = SlotCache(scheduler)
+        worker.rank.watch_kv(worker.kv_tensors(), _cache.units)
+        kept = KeptCache(link, _cache, worker.rank.checksums)
         # The loop turns at least once a second by itself, so it needs no waking.
-        _parking = Parking(link, _cache, lambda: None, worker.rank.on_gpu)
+        _parking = Parking(link, kept, lambda: None, worker.rank.on_gpu)
         original(scheduler)
 
 
@@ -49,7 +53,7 @@ def _check_journal_hooks() -> None:
 
 def take_requests(original: Original, scheduler: Any, requests: Any) -> Any:
     if any("Tokenized" not in type(request).__name__ for request in requests):
-        _parking.allow(CONTROL_ALLOWANCE)
+        _parking.pace.allow(CONTROL_ALLOWANCE)
     result = original(scheduler, requests)
     _cache.publish()
     _parking.turn()
@@ -57,7 +61,11 @@ def take_requests(original: Original, scheduler: Any, requests: Any) -> Any:
 
 
 def run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    _parking.step_issued(batch.extend_num_tokens if batch.forward_mode.is_extend() else 1)
+    is_prefill = batch.forward_mode.is_extend()
+    tokens = batch.extend_num_tokens if is_prefill else len(batch.reqs)
+    context = sum(len(request.origin_input_ids) + len(request.output_ids) for request in batch.reqs)
+    has_media = is_prefill and any(request.multimodal_inputs for request in batch.reqs)
+    _parking.pace.step_issued(tokens, context, not has_media)
     return original(scheduler, batch, *args, **kwargs)
 
 

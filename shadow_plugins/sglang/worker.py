@@ -80,9 +80,10 @@ def allocate_kv(original: Original, pool: Any) -> None:
 def layout(scheduler: Any) -> list[str]:
     """Each engine chooses its own kernels, and variables can change how they arrange a token."""
     kernel = type(scheduler.tp_worker.model_runner.attn_backend).__name__
-    return kv_layout.describe(
-        (kernel, value)
-        for pool in _pools
-        for name, value in vars(pool).items()
-        if name.endswith("_buffer")
+    return kv_layout.describe((kernel, tensor) for tensor in kv_tensors())
+
+
+def kv_tensors() -> list[Any]:
+    return kv_layout.tensors_in(
+        [value for pool in _pools for name, value in vars(pool).items() if name.endswith("_buffer")]
     )

@@ -63,20 +63,23 @@ ATTRIBUTES = {
     "starlette.applications:Starlette": "state? openai_serving_chat?",
     # The engine core.
     f"{_ENGINE}.core:EngineCoreProc": """
-        batch_queue_size check_for_draft_tokens has_work input_queue scheduler vllm_config""",
+        batch_queue_size check_for_draft_tokens has_work input_queue model_executor scheduler
+        vllm_config""",
+    "vllm.v1.executor.abstract:Executor": "collective_rpc",
     f"{_CORE}.block_pool:BlockPool": """
         _insert_block_hash _remove_cached_block_hashes blocks cached_block_hash_to_block
-        enable_caching free_blocks num_gpu_blocks reset_prefix_cache touch""",
-    f"{_CORE}.kv_cache_manager:KVCacheManager": "block_pool",
+        enable_caching free_blocks get_cached_block num_gpu_blocks reset_prefix_cache touch""",
+    f"{_CORE}.kv_cache_manager:KVCacheManager": "block_pool coordinator",
     f"{_CORE}.kv_cache_utils:": "NONE_HASH init_none_hash",
-    f"{_CORE}.kv_cache_utils:KVCacheBlock": "block_hash block_hash_num_tokens block_id is_null",
-    f"{_CORE}.sched.output:SchedulerOutput": "total_num_scheduled_tokens",
+    f"{_CORE}.kv_cache_utils:KVCacheBlock": """
+        block_hash block_hash_num_tokens block_id is_null ref_cnt""",
+    f"{_CORE}.sched.output:SchedulerOutput": "scheduled_encoder_inputs total_num_scheduled_tokens",
     f"{_CORE}.sched.scheduler:Scheduler": """
         kv_cache_config kv_cache_manager reset_prefix_cache running structured_output_manager""",
     "vllm.utils.hashing:": "get_hash_fn_by_name",
     "vllm.v1.request:Request": """
-        append_output_token_ids num_computed_tokens num_output_tokens num_preemptions num_tokens
-        prefill_stats request_id sampling_params status structured_output_request
+        append_output_token_ids block_hashes num_computed_tokens num_output_tokens num_preemptions
+        num_tokens prefill_stats request_id sampling_params status structured_output_request
         use_structured_output""",
     "vllm.v1.structured_output:StructuredOutputManager": """
         accept_tokens|should_advance accept_tokens|should_fill_bitmask
@@ -90,7 +93,7 @@ ATTRIBUTES = {
     "vllm.platforms.interface:": "set_assigned_physical_gpu_ids",
     "vllm.platforms.interface:Platform": "device_type logical_device_id_to_visible_device_id",
     "vllm.utils.mem_utils:MemorySnapshot": "free_memory total_memory",
-    f"{_KV}:KVCacheConfig": "kv_cache_groups kv_cache_tensors",
+    f"{_KV}:KVCacheConfig": "kv_cache_groups kv_cache_tensors num_blocks",
     f"{_KV}:KVCacheGroup|{_KV}:KVCacheGroupSpec": """
         manager_config|kv_cache_spec block_size|kv_cache_spec layer_names""",
     f"{_KV}:KVCacheSpec": "block_size",

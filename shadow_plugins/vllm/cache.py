@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from shadow_core.in_engine.kept_cache import Cache
 from shadow_core.journal.rows import Changes, Journal, Units
+from shadow_plugins.vllm.prefixes import Prefixes
 
 _PAYLOAD = struct.Struct("<I44p")  # tokens in the prefix that the block ends, and its hash
 
 
-class BlockCache:
+class BlockCache(Cache):
     width = _PAYLOAD.size // 8
 
     def __init__(self, core: Any) -> None:
@@ -25,6 +27,7 @@ class BlockCache:
         self.is_caching: bool = self._pool.enable_caching
         self.had_hashes = False  # whether the cache held a block when it was cleared
         self._quarantine: list[Any] = []
+        self.prefixes = Prefixes(core.scheduler)
         # vLLM hashes a block when it schedules the step that will write it, so a hash waits here
         # for that step's end. A drafter writes later still: by the end of the step after.
         self._lag = int(core.vllm_config.speculative_config is not None)
@@ -36,6 +39,7 @@ class BlockCache:
     def clear(self, lineage: str) -> bool:
         if self._core.has_work():
             return False
+        self.prefixes.let_go_of_all()
         self.had_hashes |= len(self._pool.cached_block_hash_to_block) > 0
         self._agree_on_hashes(lineage)
         return not self.is_caching or bool(self._core.scheduler.reset_prefix_cache())
@@ -59,6 +63,7 @@ class BlockCache:
     def follow(self, changes: Changes) -> None:
         pool = self._pool
         changed = self._blocks(changes.units)
+        self.prefixes.cut_at(changed)
         pool.touch(changed)
         for block in changed:
             if block.block_hash is not None:
@@ -69,6 +74,14 @@ class BlockCache:
         # A prefix's end is evicted before its start, as when vLLM frees a request.
         changed.sort(key=lambda block: -(block.block_hash_num_tokens or 0))
         pool.free_blocks(changed)
+        self.prefixes.extend_all()
+
+    def urgent(self) -> Units | None:
+        return np.array(self.prefixes.ids(), np.intp) if self.prefixes.is_possible else None
+
+    def drop(self, damaged: Units) -> None:
+        for block in self._blocks(damaged):
+            self._pool._remove_cached_block_hashes(block)
 
     def adopt(self, hot: Units) -> int:
         self._quarantine = self._blocks(hot)
@@ -77,6 +90,7 @@ class BlockCache:
         return int(len(self._pool.cached_block_hash_to_block) * self._block_size // groups)
 
     def release(self) -> None:
+        self.prefixes.let_go_of_all()
         self._pool.free_blocks(self._quarantine)
         self._quarantine = []
 

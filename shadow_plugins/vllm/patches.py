@@ -84,6 +84,12 @@ def table() -> list[Hook]:
             fires=False,
         ),
         Hook(f"{_POOL}.reset_prefix_cache", scheduler.reset, fires=False),
+        Hook(
+            "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator.find_longest_cache_hit",
+            scheduler.find_hit,
+            fires=False,
+            one_object=True,
+        ),
         # Each rank's worker.
         process_groups.HOOK,
         Hook("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", worker.init_device),
@@ -99,7 +105,15 @@ def table() -> list[Hook]:
             f"{_WORKER}.determine_available_memory", worker.kv_budget, fires=False, one_object=True
         ),
         Hook(f"{_WORKER}.initialize_from_config", worker.allocate_kv, ("self", "kv_cache_config")),
-        Hook(f"{_WORKER}.execute_model", guarded),
+        Hook(f"{_WORKER}.execute_model", worker.execute, ("self", "scheduler_output")),
+        Hook(
+            "vllm.v1.worker.gpu.buffer_utils:async_tensor_h2d",
+            versions.upload_quickly,
+            ("data",),
+            fires=False,
+            on_demand=True,
+            applies=versions.has_first_runner,
+        ),
         Hook(f"{_WORKER}.sample_tokens", guarded, fires=False),
         Hook(
             "vllm.v1.worker.gpu_input_batch:CachedRequestState.__init__",

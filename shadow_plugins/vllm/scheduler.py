@@ -9,9 +9,12 @@ from typing import Any
 from shadow_core.in_engine import keeper_link, plugin
 from shadow_core.in_engine.choices import Choices
 from shadow_core.in_engine.hooks import Original
-from shadow_core.in_engine.parking import CONTROL_ALLOWANCE, Parking
+from shadow_core.in_engine.kept_cache import KeptCache
+from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
+from shadow_core.in_engine.parking import Parking
 from shadow_plugins.vllm import standbys, versions
 from shadow_plugins.vllm.cache import BlockCache
+from shadow_plugins.vllm.checksums import RankChecksums
 
 IN_STEP_FOR = 0.3  # seconds after a takeover
 
@@ -25,16 +28,21 @@ class Overlap:
         self._core, self._depth, self._until = core, core.batch_queue_size, 0.0
 
     def suspend(self) -> None:
+        self._until = time.monotonic() + IN_STEP_FOR
         if not self._core.check_for_draft_tokens:
-            self._core.batch_queue_size, self._until = 1, time.monotonic() + IN_STEP_FOR
+            self._core.batch_queue_size = 1
 
-    def step_finished(self) -> None:
-        if time.monotonic() > self._until:
+    def step_finished(self) -> bool:
+        """True once the takeover is over."""
+        if is_over := time.monotonic() > self._until:
             self._core.batch_queue_size = self._depth
+        return is_over
 
 
 _cache: BlockCache | None = None
+_checksums: RankChecksums
 _choices: Choices
+_kept: KeptCache
 _overlap: Overlap
 _parking: Parking
 _standbys: standbys.Waiting
@@ -42,19 +50,21 @@ _postponed: list[Any] = []  # messages that came while the engine was parked
 
 
 def run_loop(original: Original, core: Any) -> None:
-    global _cache, _choices, _overlap, _parking, _standbys
+    global _cache, _checksums, _choices, _kept, _overlap, _parking, _standbys
     from vllm.v1.engine import EngineCoreRequestType
 
     link = keeper_link.connect()
     with link.guard():
         _cache, _overlap = BlockCache(core), Overlap(core)
-        _choices, _standbys = Choices(link), standbys.Waiting(core)
+        _choices, _standbys = Choices(link), standbys.Waiting(core, _cache)
+        _kept = KeptCache(link, _cache, _checksums := RankChecksums(core))
+        plugin.hooks().attach(core.scheduler.kv_cache_manager.coordinator, find_hit)
         if link.kv == "shared" and core.scheduler.kv_cache_config.kv_cache_groups:
             link.before_parking(_check_journal_hooks)
         wakeup = (EngineCoreRequestType.WAKEUP, None)
         on_gpu = core.vllm_config.device_config.device_type == "cuda"
         wake = functools.partial(core.input_queue.put_nowait, wakeup)
-        _parking = Parking(link, _cache, wake, on_gpu, functools.partial(_attend_parked, core))
+        _parking = Parking(link, _kept, wake, on_gpu, functools.partial(_attend_parked, core))
         original(core)
 
 
@@ -65,6 +75,8 @@ def _check_journal_hooks() -> None:
     require(get_new_blocks)
     if _cache.is_caching:
         require(reset)
+    if _cache.prefixes.is_possible:
+        require(find_hit)
     if _cache.had_hashes:
         require(insert_hash)
 
@@ -94,7 +106,7 @@ def handle_request(original: Original, core: Any, kind: Any, request: Any) -> No
     is_control = False
     if not _standbys.take(original, kind, request):
         if is_control := kind.name == "UTILITY":
-            _parking.allow(CONTROL_ALLOWANCE)
+            _parking.pace.allow(CONTROL_ALLOWANCE)
         original(core, kind, request)
     # With requests running, only a finished step is progress.
     if _parking.turn(progressed=is_control or not core.scheduler.running):
@@ -103,13 +115,23 @@ def handle_request(original: Original, core: Any, kind: Any, request: Any) -> No
             original(*_postponed.pop(0))
 
 
-def schedule(original: Original, *args: Any, **kwargs: Any) -> Any:
-    output = original(*args, **kwargs)
+def find_hit(original: Original, *args: Any) -> Any:
+    assert _cache is not None
+    hit, groups = _cache.prefixes.find(original, *args)
+    if _kept.is_checked or _kept.vouch([block.block_id for group in groups for block in group]):
+        return hit
+    return _cache.prefixes.find(original, *args)[0]
+
+
+def schedule(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    output = original(scheduler, *args, **kwargs)
     if _cache is not None:
         tokens = output.total_num_scheduled_tokens
         _cache.step(issued=tokens > 0, finished=False)
+        _checksums.send_with(output)
         if tokens:
-            _parking.step_issued(tokens)
+            context = sum(request.num_computed_tokens for request in scheduler.running)
+            _parking.pace.step_issued(tokens, context, not output.scheduled_encoder_inputs)
     return output
 
 
@@ -120,7 +142,8 @@ def finish_step(original: Original, scheduler: Any, output: Any, *args: Any, **k
         _cache.step(issued=False, finished=tokens > 0)
         if tokens:
             _parking.step_finished()
-            _overlap.step_finished()
+            if _overlap.step_finished():
+                _cache.prefixes.let_go_of_all()
     return result
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from shadow_core.in_engine.hooks import Original
 from shadow_plugins.vllm import resume
+from shadow_plugins.vllm.cache import BlockCache
 
 MARK = "shadow_engine_standby"  # in a request's extra_args, and as the name of our utility call
 
@@ -42,14 +43,15 @@ class Sender:
 class Waiting:
     """In the engine core, on the scheduler's thread."""
 
-    def __init__(self, core: Any) -> None:
-        self._core = core
+    def __init__(self, core: Any, cache: BlockCache) -> None:
+        self._core, self._cache = core, cache
         self._requests: dict[str, Any] = {}  # as the core would have been given them
 
     def take(self, handle: Original, kind: Any, message: Any) -> bool:
         """False if the message is not about standbys. `handle` is the core's own way with one."""
         if kind.name == "ADD" and is_standby(message[0]):
             self._requests[message[0].request_id] = kind, message
+            self._hold(message[0])
         elif kind.name == "UTILITY" and message[2] == MARK:
             for update in message[3]:
                 self._update(handle, Update(*update))
@@ -57,11 +59,18 @@ class Waiting:
             return False
         return True
 
+    def _hold(self, request: Any) -> None:
+        if self._cache.journal is None:  # once promoted, the engine has checked all that is held
+            self._cache.prefixes.hold(request)
+
     def _update(self, handle: Original, update: Update) -> None:
         if (added := self._requests.get(update.request_id)) is None:
             return  # vLLM has refused it, and has said so
         if update.then != "drop":
             resume.extend(self._core.scheduler, added[1][0], update.tokens)
+            self._hold(added[1][0])
+        else:
+            self._cache.prefixes.let_go(added[1][0])
         if update.then != "wait":
             del self._requests[update.request_id]
         if update.then == "run":

@@ -8,7 +8,7 @@ from typing import Any
 
 from shadow_core.in_engine import plugin
 from shadow_core.in_engine.hooks import Original
-from shadow_core.in_engine.streams import transcript
+from shadow_core.in_engine.streams import head_start, transcript
 from shadow_core.in_engine.streams.transcript import Step
 from shadow_plugins.vllm import replay, standbys, versions
 from shadow_plugins.vllm.call import Call
@@ -100,6 +100,7 @@ async def add_request(original: Original, llm: Any, *args: Any, **kwargs: Any) -
         else:
             for request in requests:
                 await llm.engine_core.add_request_async(request)
+            head_start.reached_engine.get()()
     except BaseException:
         await llm.abort(queue.request_id, internal=True)
         raise

@@ -3,9 +3,12 @@
 import copy
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from shadow_core.base.errors import ShadowError
 from shadow_core.in_engine import hub, keeper_link, kv_layout, plugin
 from shadow_core.in_engine.hooks import Original
+from shadow_core.journal.rows import Units
 from shadow_plugins.vllm import versions
 
 if TYPE_CHECKING:
@@ -13,6 +16,8 @@ if TYPE_CHECKING:
 
 # The kinds of cache whose full blocks never change, and are all that a prefix hit needs.
 _KEEPABLE = {"FullAttention", "MLAAttention", "SlidingWindow"}
+
+UNSUMMED = "shadow_engine_unsummed"  # on a step: the blocks to sum before it runs
 
 _rank: "Rank"
 _worker: Any
@@ -121,18 +126,37 @@ def allocate_kv(original: Original, worker: Any, kv_cache_config: Any) -> None:
         with _rank.kv_allocation(sizes.__contains__):
             original(worker, kv_cache_config)
         if link.kv == "shared":
-            _rank.agree("KV layout", reason or _layout(worker, kv_cache_config))
+            parts = [] if reason else _parts(worker, kv_cache_config)
+            _rank.agree("KV layout", reason or kv_layout.describe(parts))
+            _rank.watch_kv(
+                kv_layout.tensors_in([kv for _, kv in parts]), kv_cache_config.num_blocks
+            )
 
 
-def _layout(worker: Any, kv_cache_config: Any) -> list[str]:
+def _parts(worker: Any, kv_cache_config: Any) -> list[tuple[str, Any]]:
     """Each engine chooses its own kernels, and variables can change how they arrange a block."""
     layers = worker.vllm_config.compilation_config.static_forward_context
-    return kv_layout.describe(
+    return [
         (layers[name].get_attn_backend().get_name(), getattr(layers[name], "kv_cache", None))
         for group in kv_cache_config.kv_cache_groups
         for name in group.layer_names
         if name in layers
-    )
+    ]
+
+
+def execute(original: Original, worker: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
+    with keeper_link.connect().guard():
+        if units := vars(step).get(UNSUMMED):
+            _rank.checksums.record(np.array(units, np.intp))
+        return original(worker, step, *args, **kwargs)
+
+
+def find_damage(_worker: Any, units: Units) -> Units:
+    return _rank.checksums.damaged(units)
+
+
+def wipe(_worker: Any, units: Units) -> None:
+    _rank.checksums.wipe(units)
 
 
 def skip_draws(generator: Any, count: int) -> None:

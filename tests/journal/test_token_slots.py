@@ -47,7 +47,8 @@ class Writer:
 
 
 def taken(follower):
-    return [(c.key, c.tokens.tolist(), c.slots.tolist()) for c in follower.take()]
+    prefixes = map(follower.prefix_to, follower.leaves())
+    return [(c.key, c.tokens.tolist(), c.slots.tolist()) for c in prefixes]
 
 
 growth = st.tuples(
@@ -61,12 +62,14 @@ growth = st.tuples(
 @given(st.lists(growth | st.sampled_from(["publish", "follow"]), min_size=5, max_size=40))
 def test_every_chain_is_true_however_late_it_is_published_or_followed(actions):
     writer = Writer()
-    view, follower = writer.view(), TokenSlots(SLOTS)
+    view, follower, meanings = writer.view(), TokenSlots(SLOTS), {}
     for action in actions:
         if action == "publish":
             writer.publish()
         elif action == "follow":
             follower.follow(view.changes())
+            for leaf, prefix in zip(follower.leaves(), taken(follower), strict=True):
+                assert meanings.setdefault(leaf, prefix) == prefix
         else:
             which, keep, *new = action
             earlier = writer.sequences[-1 - which :][:1] if keep else []

@@ -17,7 +17,7 @@ PLUGINS = ("sglang", "trtllm", "vllm")
 # What plugins call on the tensors, containers, queues and tokenisers that an engine holds.
 NOT_THE_ENGINES = """
     __name__ astype cpu cuda decode endswith expand extend get index_add_ is_available is_cuda
-    items name numpy pop put_nowait query removesuffix tensor to tolist type values
+    items name numpy pop put_nowait query removesuffix split tensor to tolist type values
 """
 
 SOURCE = {

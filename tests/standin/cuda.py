@@ -105,6 +105,8 @@ class CudaDevice:
         self.rank.kv_budget(lambda: BLOCKS * WORDS * 8, fixed=True)
         with self.rank.kv_allocation(lambda size: size > 1 << 20):
             self.kv = Kv(torch.zeros(BLOCKS, WORDS, dtype=torch.long, device="cuda"))
+        self.rank.watch_kv([self.kv.blocks], BLOCKS)
+        self.checksums = self.rank.checksums
         self.fill([0, 1])  # so that these kernels are loaded before they are needed in a hurry
         self.damaged([0, 1])
 
@@ -119,7 +121,8 @@ class CudaDevice:
 
     def promoted(self, cache):
         """Put a canary in every block that we may use, and in one that we may not, as a control."""
-        self.control, self.usable = cache.quarantine[:1], list(cache.free)
+        self.control = cache.quarantine[:1]
+        self.usable = [block for block, prefix in cache.free.items() if prefix is None]
         self.fill(self.control)
         self.fill(self.usable)
 
@@ -136,6 +139,15 @@ class CudaDevice:
             counts = {"usable": len(self.usable), "released": len(self.released)}
             counts |= {"damaged": self.damaged(self.usable + self.released)}
             self.report.write_text(json.dumps(counts | {"control_hit": self.control_hit}))
+        elif text.startswith("!flip"):
+            self.kv.blocks[list(cache.blocks.values())[int(text.split()[1])], -1] ^= 1 << 63 - 1
+        elif text.startswith("!fill"):
+            self.kv.blocks.fill_(-1)
+        elif text == "!assert":
+            self.kv.index[torch.full((1,), 9, device="cuda")].item()
+        elif text == "!spin":
+            torch.cuda._sleep(1 << 60)
+            torch.cuda.synchronize()
         elif text == "!rarely":
             self.model.rarely()
             torch.cuda.synchronize()

@@ -14,9 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from shadow_core.in_engine import keeper_link
+from shadow_core.in_engine import keeper_link, kept_cache
 from shadow_core.in_engine.hooks import Hooks
 from shadow_core.in_engine.memory.arena import Arena
+from shadow_core.in_engine.memory.checksums import HostChecksums
 from shadow_core.in_engine.memory.lease import Lease
 from shadow_core.in_engine.memory.rank import Rank
 from shadow_core.in_engine.parking import Parking
@@ -45,7 +46,8 @@ class Device:
         if writer:
             self.weights[0] = model.KEY
             lease.commit({})
-        self.kv = words(self.rank.kv.take(BLOCKS * 8), BLOCKS)
+        self.kv = words(address := self.rank.kv.take(BLOCKS * 8), BLOCKS)
+        self.checksums = HostChecksums([(address, 8, 8)], BLOCKS, self.rank.kv.take(BLOCKS * 8))
 
     def key(self):
         return int(self.weights[0])
@@ -54,10 +56,14 @@ class Device:
         pass
 
     def command(self, cache, text):
-        pass
+        """`!flip N` changes a bit of the Nth block that was cached, and `!fill` all blocks."""
+        if text.startswith("!flip"):
+            self.kv[list(cache.blocks.values())[int(text.split()[1])]] ^= 1 << 20
+        elif text.startswith("!fill"):
+            self.kv[:] = -1
 
 
-class Cache:
+class Cache(kept_cache.Cache):
     units, width, journal = BLOCKS, 1, None
 
     def __init__(self, device):
@@ -141,9 +147,16 @@ def misbehave(parking, text):
     elif text == "!oom":
         raise RuntimeError("CUDA out of memory")
     elif text == "!prefill":
-        parking.step_issued(100)
+        parking.pace.step_issued(100)
         time.sleep(4)
         parking.step_finished()
+    elif text == "!python":  # slow, but never at one place
+        end = time.monotonic() + 3
+        while time.monotonic() < end:
+            (lambda: time.sleep(0.01))()
+    elif text.startswith("!under "):  # stands still under a frame of this file and function
+        file, name = text.split()[1:]
+        exec(compile(f"def {name}(): time.sleep(4)\n{name}()", file, "exec"), {"time": time})
     elif text == "!compile":
         spin = "import time\nend = time.time() + 5\nwhile time.time() < end: pass"
         subprocess.run([sys.executable, "-c", spin], check=True)
@@ -171,7 +184,8 @@ def main(args, link):
                     download.write(bytes(2 << 20))
                     time.sleep(0.5)
         cache, inbox, running = Cache(device), queue.SimpleQueue(), {}
-        parking = Parking(me, cache, lambda: inbox.put({}), on_gpu=False)
+        kept = kept_cache.KeptCache(me, cache, device.checksums)
+        parking = Parking(me, kept, lambda: inbox.put({}), on_gpu=False)
         if quirk.startswith("!"):  # on waking
             device.promoted = lambda _: misbehave(parking, quirk)
         threading.Thread(
@@ -193,9 +207,16 @@ def main(args, link):
                 running.pop(request.get("abort"), None)
                 cache.busy = bool(running)
                 parking.turn()
+            parking.pace.step_issued(len(running))
+            if (fault := Path(f"{args['quirks']}.step")).exists():  # in the next step, once
+                texts = fault.read_text().split(",")
+                fault.unlink()
+                for text in texts:
+                    device.command(cache, text)
+                    misbehave(parking, text)
             time.sleep(args["step"])
             link.sendall(json.dumps([[id, *next(g)] for id, g in running.items()]).encode() + b"\n")
-            parking.allow()
+            parking.step_finished()
 
 
 if __name__ == "__main__":

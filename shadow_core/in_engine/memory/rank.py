@@ -13,6 +13,7 @@ from shadow_core.base.errors import OutOfMemory, ShadowError, size_text
 from shadow_core.base.logs import log
 from shadow_core.in_engine.keeper_link import KeeperLink, die_on_signals
 from shadow_core.in_engine.memory.arena import SCRATCH, too_little
+from shadow_core.in_engine.memory.checksums import WORD, Checksums, HostChecksums, stripes_of
 from shadow_core.in_engine.memory.kv import FREED_WITHIN, KvMemory
 from shadow_core.in_engine.memory.lease import Lease
 from shadow_core.pages.backend import HOST
@@ -57,6 +58,8 @@ class Rank:
         link.offer(orders.Trim, self._trim)
         link.offer(orders.ParkMemory, self._park)
         link.offer(orders.Wipe, lambda _: self.kv.wipe())
+        link.wait_for_device = self._backend.synchronize
+        self.checksums: Checksums = HostChecksums([], 0, 0)
 
     @property
     def on_gpu(self) -> bool:
@@ -156,6 +159,23 @@ class Rank:
         if self.kv.size == before:
             raise ShadowError("the engine made its KV cache in a way that our hook does not cover")
         self._link.progress("capturing graphs and warming up")
+
+    def watch_kv(self, tensors: list[Any], units: int) -> None:
+        """These are all the KV tensors, and a dimension of each counts the engine's blocks."""
+        if not self._shared:
+            return
+        try:
+            stripes = stripes_of(tensors, units)
+        except ShadowError as error:
+            return self.defer_kv(f"the cache cannot be checked: {error}")
+        layout = stripes, units, self.kv.take(units * WORD)
+        if self.on_gpu:
+            from shadow_core.in_engine.memory.cuda_checksums import CudaChecksums
+
+            self.checksums = CudaChecksums(*layout, tensors[0].device)
+        else:
+            self.checksums = HostChecksums(*layout)
+        return None
 
     def park_until_promoted(self, needed: int) -> None:
         """For an engine that parks early. Returns once `needed` bytes are free for its KV."""

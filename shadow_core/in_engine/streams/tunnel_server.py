@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from shadow_core.base.asgi import App
+from shadow_core.in_engine.streams import head_start
+from shadow_core.in_engine.streams.head_start import HeadStart
 from shadow_core.in_engine.streams.request import Request
 from shadow_core.protocol.transport import Listener
 from shadow_core.protocol.tunnel import Close, Frame, Open, Tunnel
@@ -29,6 +31,7 @@ class TunnelServer:
         self._waiting: tuple[deque[Callable[[], None]], ...] = deque(), deque()  # new, continued
         self._running: set[asyncio.Task[None]] = set()
         self._admitting = False
+        self._head_start = HeadStart()
 
     async def serve(self) -> None:
         while True:
@@ -37,12 +40,16 @@ class TunnelServer:
     async def _attend(self, sock: socket.socket) -> None:
         requests: dict[int, Request] = {}
 
+        def pass_on(frame: Frame) -> None:
+            if frame.id in requests:
+                requests[frame.id].hear(frame)
+
         def hear(frame: Frame) -> None:
             if isinstance(frame, Open):
                 request = requests[frame.id] = Request(tunnel, frame, self._server)
                 self._enqueue(request, lambda id=frame.id: requests.pop(id))  # type: ignore[misc]
-            elif frame.id in requests:
-                requests[frame.id].hear(frame)
+            elif not self._head_start.delays(frame, pass_on):
+                pass_on(frame)
 
         def close() -> None:
             for id, request in requests.items():
@@ -54,9 +61,11 @@ class TunnelServer:
     def _enqueue(self, request: Request, forget: Callable[[], object]) -> None:
         async def run() -> None:
             try:
+                head_start.reached_engine.set(lambda: self._head_start.finish(request))
                 if not request.over:
                     await request.run(self._app)
             finally:
+                self._head_start.finish(request)
                 forget()
 
         def begin() -> None:
@@ -64,6 +73,8 @@ class TunnelServer:
             self._running.add(task)
             task.add_done_callback(self._running.discard)
 
+        if not request.notes:
+            self._head_start.begin(request)
         self._waiting[bool(request.notes)].append(begin)
         if not self._admitting:
             self._admit()

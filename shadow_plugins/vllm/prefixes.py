@@ -1,0 +1,70 @@
+"""The cached blocks of each standby, found and held while the engine is parked.
+
+A takeover then need not look them up, and its first allocations cannot evict them.
+"""
+
+from typing import Any
+
+from shadow_core.in_engine.hooks import Original
+from shadow_plugins.vllm import versions
+
+LEFT_TO_VLLM = 2  # of a prefix's last blocks, since with a drafter it gives one up
+
+
+class Prefixes:
+    def __init__(self, scheduler: Any) -> None:
+        self._pool = scheduler.kv_cache_manager.block_pool
+        groups = scheduler.kv_cache_config.kv_cache_groups
+        caches = {cache for group in groups for cache in versions.caches_of(group)}
+        kind, self._block_size = caches.pop() if len(groups) == len(caches) == 1 else ("", 1)
+        self.is_possible = kind in ("FullAttention", "MLAAttention") and self._pool.enable_caching
+        # By the identity of a request's list of hashes: that list, its blocks, and their ids.
+        self._held: dict[int, tuple[list[Any], list[Any], list[int]]] = {}
+
+    def hold(self, request: Any) -> None:
+        if self.is_possible:
+            hashes = request.block_hashes
+            self._extend(*self._held.setdefault(id(hashes), (hashes, [], [])))
+
+    def _extend(self, hashes: list[Any], blocks: list[Any], ids: list[int]) -> None:
+        while len(blocks) < len(hashes):
+            if not (found := self._pool.get_cached_block(hashes[len(blocks)], [0])):
+                return
+            self._pool.touch(found)
+            blocks += found
+            ids.append(found[0].block_id)
+
+    def extend_all(self) -> None:
+        for held in self._held.values():
+            self._extend(*held)
+
+    def cut_at(self, changed: list[Any]) -> None:
+        """Call before these blocks lose their hashes."""
+        if lost := {block.block_id for block in changed if block.ref_cnt}:
+            for _, blocks, ids in self._held.values():
+                if not lost.isdisjoint(ids):
+                    end = next(n for n, id in enumerate(ids) if id in lost)
+                    self._pool.free_blocks(reversed(blocks[end:]))
+                    del blocks[end:], ids[end:]
+
+    def ids(self) -> list[int]:
+        return [id for _, _, ids in self._held.values() for id in ids]
+
+    def let_go(self, request: Any) -> None:
+        if held := self._held.pop(id(request.block_hashes), None):
+            self._pool.free_blocks(reversed(held[1]))
+
+    def let_go_of_all(self) -> None:
+        while self._held:
+            self._pool.free_blocks(reversed(self._held.popitem()[1][1]))
+
+    def find(self, original: Original, hashes: Any, most: int, *total: int) -> tuple[Any, Any]:
+        """vLLM's longest cache hit, and its blocks that were not held. `total` is a length too."""
+        held = self._held[id(hashes)][1] if id(hashes) in self._held else []
+        known = max(min(len(held), most // self._block_size) - LEFT_TO_VLLM, 0)
+        if not known:
+            return (hit := original(hashes, most, *total)), hit[0]
+        skipped = known * self._block_size
+        lengths = (length - skipped for length in (most, *total))
+        (blocks,), length, *rest = original(hashes[known:], *lengths)
+        return ((held[:known] + blocks,), skipped + length, *rest), (blocks,)
