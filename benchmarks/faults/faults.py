@@ -1,7 +1,8 @@
 """A plugin for vLLM and SGLang with which benchmarks and tests make a step go wrong.
 
 On SIGUSR2 the scheduler's next step does what the file $FAULTS names, in order and parted by
-commas. It needs an engine whose scheduler's process has the device.
+commas. It needs an engine whose scheduler's process has the device. A prompt that begins with the
+token DEADLY raises in the scheduler.
 """
 
 import ctypes
@@ -13,6 +14,20 @@ from pathlib import Path
 from typing import Any
 
 from shadow_core.base.settings import IN_ENGINE_VARIABLE
+from shadow_core.in_engine.hooks import Hook, Hooks, Original
+
+DEADLY = 30_001
+_ADMISSIONS = (
+    "vllm.v1.core.sched.scheduler:Scheduler.add_request"
+    "|sglang.srt.managers.scheduler:Scheduler._add_request_to_queue"
+)
+
+
+def _admit(original: Original, scheduler: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    tokens = getattr(request, "prompt_token_ids", None) or getattr(request, "origin_input_ids", ())
+    if DEADLY in tokens[:1]:
+        raise IndexError("a request has met a bug")
+    return original(scheduler, request, *args, **kwargs)
 
 
 def _commit(fault: str, kv: list[Any]) -> None:
@@ -44,6 +59,7 @@ def register() -> None:
     from shadow_core.in_engine.memory.rank import Rank
     from shadow_core.in_engine.pace import Pace
 
+    Hooks("shadow-engine", [], [Hook(_ADMISSIONS, _admit)]).install()
     watch_kv, step_issued = Rank.watch_kv, Pace.step_issued
     kv: list[Any] = []
     due: list[str] = []

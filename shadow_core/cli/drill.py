@@ -19,6 +19,7 @@ from shadow_core.protocol.control import GetApiKey, Kill
 TOKENS = 64
 TOKENS_BEFORE_KILL = 4
 DEADLINE = 300
+FAULTS = {"kill": Kill("SIGKILL"), "crash": Kill("SIGSEGV"), "stop": Kill("SIGSTOP")}
 
 
 def _connect(listen: Listen, api_key: str | None) -> tuple[aiohttp.ClientSession, str]:
@@ -31,7 +32,7 @@ def _connect(listen: Listen, api_key: str | None) -> tuple[aiohttp.ClientSession
     return aiohttp.ClientSession(connector=connector, headers=headers), url
 
 
-async def _drill(folder: Folder, count: int) -> dict[str, Any]:
+async def _drill(folder: Folder, count: int, kill: Kill) -> dict[str, Any]:
     victim = (await armed_pair(folder)).state.id
     keeper = folder.keeper_socket(victim)
     if (gateway := await gateway_status(folder)) is None:
@@ -47,11 +48,14 @@ async def _drill(folder: Folder, count: int) -> dict[str, Any]:
                 for n, stream in enumerate(streams)
             )
         )
-        while not any(len(stream.times) >= TOKENS_BEFORE_KILL for stream in streams):
+        enough = all if kill.signal == "SIGSEGV" else any  # or the others would be suspects
+        while not enough(len(stream.times) >= TOKENS_BEFORE_KILL for stream in streams):
             if running.done():
                 raise ShadowError(f"nothing was killed, since streams fail: {streams[0].error}")
             await asyncio.sleep(0.002)
-        killed = await transport.ask(keeper, Kill())
+        killed = await transport.ask(keeper, kill)
+        if kill.signal == "SIGSEGV":  # a request that is new at a crash is suspected of it
+            await failover_from(folder, victim)
         fresh = await Stream().run(session, url, model=model, prompt="Hello", max_tokens=1)
         await running
     failover = await failover_from(folder, victim)
@@ -84,7 +88,7 @@ async def run(args: argparse.Namespace) -> int:
     began = time.monotonic()
     try:
         async with asyncio.timeout(DEADLINE):
-            report = await _drill(Folder.find(args.dir), args.streams)
+            report = await _drill(Folder.find(args.dir), args.streams, FAULTS[args.fault])
     except (OSError, aiohttp.ClientError) as error:
         seconds = time.monotonic() - began
         raise ShadowError(f"the drill broke off after {seconds:.0f} s: {error!r}") from None
@@ -92,7 +96,7 @@ async def run(args: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2))
         return bool(report["errors"])
     print(f"Killed {report['from']} under {args.streams} streams; {report['to']} took over.\n")
-    print(f"{0:9.1f} ms  SIGKILL")
+    print(f"{0:9.1f} ms  {FAULTS[args.fault].signal}")
     for phase, milliseconds in report["timeline_ms"].items():
         print(f"{milliseconds:9.1f} ms  {_PHASES[phase]}")
     if report["first_token_ms"] is not None:

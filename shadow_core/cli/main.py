@@ -59,6 +59,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--force", action="store_true", help="Then cut those that are left, instead of refusing.")
     command("forget", status.forget, "Accept again the bodies of requests that killed engines.")
     add = command("drill", drill.run, "Kill the active engine under load, and report the gap.")
+    add(
+        "--fault",
+        choices=drill.FAULTS,
+        default="kill",
+        help="SIGKILL (default), SIGSEGV or SIGSTOP.",
+    )
     add("--streams", type=_count, default=4, help="Streams in flight at the kill. Default: 4.")
     add("--json", action="store_true")
     command("doctor", doctor.run, "Whether this machine and its engines can run a shadow.")

@@ -8,7 +8,7 @@ from shadow_core.protocol.engine_client import EngineClient, Receiver
 from shadow_core.protocol.tunnel import Follow, Frame, RequestHead
 
 INTERVAL = 0.025
-INTERVAL_PER_REQUEST = 0.0001  # so that thousands of streams leave the gateway time for them
+INTERVAL_PER_REQUEST = 0.0004  # so that the cost of following does not grow with their number
 MAX_TRIES = 2  # for one request, in case it is what ends the shadows
 
 
@@ -59,7 +59,7 @@ class Standby:
             return None
         self._client = None
         client.hand_over(self._id, receiver)
-        client.tunnel.send(Follow(self._id, self._take_new(notes), promoted=True))
+        client.tunnel.send(Follow(self._id, self._take_new(notes), promoted=True), together=True)
         return self._id
 
     def drop(self) -> None:

@@ -19,6 +19,7 @@ class Cache(Protocol):
     units: int
     width: int  # of a payload, in 64-bit words
     journal: Journal | None  # set on promotion: from then on the engine must keep it true
+    vouches = False  # it calls `vouch` before each use of a kept unit, so they are checked late
 
     def clear(self, lineage: str) -> bool:
         """Forget everything, if the engine is idle. Engines of one lineage must hash alike."""
@@ -26,15 +27,15 @@ class Cache(Protocol):
     def follow(self, changes: Changes) -> None:
         """Learn what the active engine has cached and dropped."""
 
-    def urgent(self) -> Units | None:
-        """The units that open answers need, if the engine calls `vouch` before it uses others."""
-        return None
+    def urgent(self) -> Units:
+        """The units that open answers need."""
+        return NO_UNITS
 
     def adopt(self, hot: Units) -> int:
         """Start to use what was learnt, but none of the hot units. Returns the tokens cached."""
 
     def drop(self, damaged: Units) -> None:
-        """For an engine that names `urgent` units: some of the others have failed their check."""
+        """If it `vouches`: these have failed their check since it adopted them."""
         assert not len(damaged)
 
     def release(self) -> None:
@@ -48,7 +49,8 @@ class KeptCache:
         self._link, self._cache, self._checksums = link, cache, checksums
         self._journal: Journal | None = None
         self._lineage = ""
-        self._unchecked = NO_UNITS
+        self._unchecked = self._recent = np.zeros(cache.units, bool)
+        self.is_checked = True
 
     def clear(self, lineage: str) -> bool:
         self._lineage = lineage
@@ -80,56 +82,48 @@ class KeptCache:
         if (journal := self._journal) is None or not journal.valid:
             return None
         self.follow()
-        kept, recent = journal.kept()
-        urgent = None if after_fault else self._cache.urgent()
-        now = kept.copy() if urgent is None else recent.copy()
-        if urgent is not None:
-            now[urgent] = True
+        self._unchecked, self._recent = journal.kept()
         if after_fault:  # their sums may have been taken of what the fault left
-            journal.claim(np.flatnonzero(recent))
-            kept &= ~recent
-        self._unchecked = np.flatnonzero(kept & ~now)
-        damaged = self._check(np.flatnonzero(kept & now))
-        self._report(len(damaged[~recent[damaged]]))  # a recent one may not have its sum yet
-        if after_fault:  # kernels read past a sequence's end, and a NaN there survives their masks
-            self._checksums.wipe(np.flatnonzero(~kept))
-        self.follow()
+            journal.claim(np.flatnonzero(self._recent))
+            self._unchecked &= ~self._recent
+            # Kernels read past a sequence's end, and a NaN there survives their masks.
+            self._checksums.wipe(np.flatnonzero(~self._unchecked))
+        if after_fault or not self._cache.vouches:
+            self._check(np.flatnonzero(self._unchecked))
+            self.follow()
         tokens = self._cache.adopt(journal.hot())
         journal.settle()
-        self._cache.journal = journal
+        self._cache.journal, self.is_checked = journal, not self._unchecked.any()
         return tokens
 
-    @property
-    def is_checked(self) -> bool:
-        return not len(self._unchecked)
+    def check_urgent(self) -> None:
+        """This runs while the gateway is promoting the standbys."""
+        if not self.is_checked:
+            urgent = self._recent.copy()
+            urgent[self._cache.urgent()] = True
+            self.vouch(np.flatnonzero(urgent))
 
-    def vouch(self, units: list[int]) -> bool:
-        """False if some were still unchecked. The cache has then been told of any damage."""
-        if not units or not np.isin(units, self._unchecked).any():
-            return True
-        self._check_the_rest()
-        return False
+    def vouch(self, units: Units) -> bool:
+        """Check those that are unchecked. False if the cache has been told to drop some."""
+        if len(damaged := self._check(units)):
+            self._cache.drop(damaged)
+        return not len(damaged)
 
     def release(self) -> None:
-        self._check_the_rest()
+        self.vouch(np.flatnonzero(self._unchecked))
+        self.is_checked = True
         self._cache.release()
 
-    def _check_the_rest(self) -> None:
-        if self._journal is not None and not self.is_checked:
-            units, self._unchecked = self._journal.unchanged(self._unchecked), NO_UNITS
-            self._cache.drop(damaged := self._check(units))
-            self._report(len(damaged))
-
     def _check(self, units: Units) -> Units:
-        assert self._journal is not None
-        if len(damaged := self._checksums.damaged(units) if len(units) else units):
+        if self._journal is None or not len(units := units[self._unchecked[units]]):
+            return NO_UNITS
+        self._unchecked[units] = False
+        if len(damaged := self._checksums.damaged(self._journal.unchanged(np.unique(units)))):
             self._journal.claim(damaged)
             self._checksums.wipe(damaged)
-        return damaged
-
-    def _report(self, dropped: int) -> None:
-        if dropped:
+        if dropped := len(damaged[~self._recent[damaged]]):  # a recent one may lack its sum
             self._link.tell(orders.Dropped(dropped))
+        return damaged
 
     def discard(self) -> None:
         if self._journal is not None:

@@ -62,6 +62,8 @@ class Parking:
                 self._cache.follow()  # so that a takeover has only the last changes to apply
                 self._follow_at = time.monotonic() + 0.9 * TICK
             self.pace.allow()
+        if was_parked:
+            self._cache.check_urgent()
         return was_parked
 
     def step_finished(self) -> None:

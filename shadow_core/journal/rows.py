@@ -114,6 +114,8 @@ class Journal:
     def changes(self) -> Changes:
         """What differs from the last call. Safe while the writer writes."""
         units = np.flatnonzero(self._checks != self._seen)
+        if not len(units):
+            return Changes(units, units, self._rows[:0, 1:])
         sound, rows, checks = self._sound(units)
         self._seen[units] = self._stamps[units] = 0
         self._seen[sound], self._stamps[sound] = checks, rows[:, 0]

@@ -6,7 +6,7 @@ from shadow_core.base.folder import Folder
 from shadow_core.monitoring.roster import Roster
 from shadow_core.protocol import records
 from shadow_core.protocol.control import Carried, KeeperDied
-from shadow_core.protocol.engine import Chose, SaveChange
+from shadow_core.protocol.engine import Chose, Dropped, SaveChange
 from shadow_core.protocol.history import Failover, History
 
 
@@ -38,6 +38,10 @@ class HistoryWriter:
 
     def chose(self, news: Chose) -> None:
         self._roster.history.choices[news.name] = news.choice
+        self._publish()
+
+    def dropped(self, news: Dropped) -> None:
+        self._roster.history.dropped_blocks += news.blocks
         self._publish()
 
     def amend(self, engine: str, news: Carried | KeeperDied) -> None:

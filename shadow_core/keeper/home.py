@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 from contextlib import suppress
 
 from shadow_core.base.errors import TransientError
@@ -22,6 +23,8 @@ class Home:
 
     def _remove_abandoned(self) -> None:
         """Those of dead engines that never served. A successor removes the others."""
+        for remains in self._folder.engines.glob(".*.*"):  # of a removal that failed half way
+            shutil.rmtree(remains, ignore_errors=True)
         for other in self._folder.engine_ids():
             term = records.load(self._folder.term_record(other), Term)
             if term and term.since is None and not is_occupied(self._folder.engines / other):

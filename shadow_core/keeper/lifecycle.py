@@ -62,8 +62,8 @@ class Lifecycle:
             await self._exercise(first)
             await self._order(orders.Trim())
             # What these allocate stays cached, so a takeover's first steps need no new memory.
-            # In those a continued request computes at most one block, of 16 tokens.
-            await self._probe.warm_up(*(8, 8) if first.device == HOST else [16] * 16)
+            # The driver would give it only once the dead engine's is freed.
+            await self._probe.warm_up(*(8, 8) if first.device == HOST else [2000] + [16] * 15)
             await self._check_hooks()
             await self._halt()
             await self._order(orders.ChecksDone())

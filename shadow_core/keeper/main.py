@@ -280,8 +280,7 @@ class Keeper:
                 self._progress(message.phase, message.waiting)
             case messages.Dropped():
                 log.error("%d KV blocks failed their check, and were dropped", message.blocks)
-                self._history.of(self._lifecycle.lineage).dropped_blocks += message.blocks
-                self._history.promoted(None)
+                self._history.dropped(message)
             case messages.TakeTurn():
                 process.device = message.device
                 self._spawn(self._give_turn(process, message))
@@ -317,7 +316,7 @@ class Keeper:
                 channel.reply(request, self._spec.api_key)
             case control.Kill():  # as a crash would: the keeper has to notice for itself
                 killed_at = time.monotonic()
-                os.kill(self._processes.device_pids()[0], signal.SIGKILL)
+                os.kill(self._processes.device_pids()[0], signal.Signals[request.signal])
                 channel.reply(request, killed_at)
             case control.Switchover():
                 if self._role != "active":

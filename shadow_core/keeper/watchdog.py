@@ -85,7 +85,8 @@ class Watchdog:
             if late and await self._late.finds_compiler():
                 self._compiled_at = now
             if now - thawed > self._timeout and (reason := await self._verdict(now, overdue)):
-                self._processes.end(Ending("hang", reason, suspect=True))
+                halted = bool(self._stopped_since)
+                self._processes.end(Ending("hang", reason, suspect=not halted, halted=halted))
                 self._late.log_stacks()
 
     async def _verdict(self, now: float, overdue: float) -> str | None:

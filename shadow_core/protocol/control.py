@@ -129,7 +129,9 @@ class Witness(KeeperRequest[None]):
 
 
 class Kill(KeeperRequest[float]):
-    """Kill the process that drives the device. Returns the moment, on the monotonic clock."""
+    """Signal the process that drives the device. Returns the moment, on the monotonic clock."""
+
+    signal: Literal["SIGKILL", "SIGSEGV", "SIGSTOP"] = "SIGKILL"
 
 
 class Switchover(KeeperRequest[None]):

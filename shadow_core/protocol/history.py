@@ -20,6 +20,7 @@ class Ending(Struct, frozen=True):
     transient: bool = True  # another start may well succeed
     at: float = field(default_factory=time.monotonic)
     crashed: bool = False  # by a signal that its own code raised, such as SIGSEGV
+    is_quiet: bool = False  # its device had stopped writing when it ended
     halted: bool = False  # it hung because someone stopped a process, as with SIGSTOP
 
     @property

@@ -153,9 +153,12 @@ class Tunnel(asyncio.Protocol):
         self.writable.set()
         self._loop.call_soon(self._feed)
 
-    def send(self, frame: Frame) -> None:
+    def send(self, frame: Frame, together: bool = False) -> None:
+        """A run of frames that go `together` is heard in one pass of the other side's loop."""
+        if together and self._batch and type(self._batch[-1]) is not type(frame):
+            self.flush()
         self._batch.append(frame)
-        if len(self._batch) >= BATCH:
+        if len(self._batch) >= BATCH and not together:
             self.flush()
         elif len(self._batch) == 1:
             self._loop.call_soon(self.flush)

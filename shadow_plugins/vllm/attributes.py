@@ -78,9 +78,9 @@ ATTRIBUTES = {
         kv_cache_config kv_cache_manager reset_prefix_cache running structured_output_manager""",
     "vllm.utils.hashing:": "get_hash_fn_by_name",
     "vllm.v1.request:Request": """
-        append_output_token_ids block_hashes num_computed_tokens num_output_tokens num_preemptions
-        num_tokens prefill_stats request_id sampling_params status structured_output_request
-        use_structured_output""",
+        _all_token_ids append_output_token_ids block_hashes num_computed_tokens num_output_tokens
+        num_preemptions num_tokens prefill_stats request_id sampling_params status
+        structured_output_request use_structured_output""",
     "vllm.v1.structured_output:StructuredOutputManager": """
         accept_tokens|should_advance accept_tokens|should_fill_bitmask
         accept_tokens|trim_reasoning_for_advance backend|_get_backend""",
@@ -101,6 +101,7 @@ ATTRIBUTES = {
     f"{_KV}:KVCacheTensor": "size",
     f"{_KV}:ManagerConfig": "manager_cls>=0.35",
     "vllm.v1.worker.gpu_input_batch:CachedRequestState": "output_token_ids? sampling_params?",
+    "vllm.v1.worker.gpu.buffer_utils:StagedWriteTensor": "_staged_write_contents",
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner": "sampler?",
     "vllm.v1.sample.sampler:Sampler": "topk_topp_sampler?",
     "vllm.v1.worker.gpu_worker:Worker": """

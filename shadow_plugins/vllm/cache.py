@@ -28,6 +28,7 @@ class BlockCache(Cache):
         self.had_hashes = False  # whether the cache held a block when it was cleared
         self._quarantine: list[Any] = []
         self.prefixes = Prefixes(core.scheduler)
+        self.vouches = self.prefixes.is_possible
         # vLLM hashes a block when it schedules the step that will write it, so a hash waits here
         # for that step's end. A drafter writes later still: by the end of the step after.
         self._lag = int(core.vllm_config.speculative_config is not None)
@@ -76,11 +77,12 @@ class BlockCache(Cache):
         pool.free_blocks(changed)
         self.prefixes.extend_all()
 
-    def urgent(self) -> Units | None:
-        return np.array(self.prefixes.ids(), np.intp) if self.prefixes.is_possible else None
+    def urgent(self) -> Units:
+        return np.array(self.prefixes.ids(), np.intp)
 
     def drop(self, damaged: Units) -> None:
-        for block in self._blocks(damaged):
+        self.prefixes.cut_at(blocks := self._blocks(damaged))
+        for block in blocks:
             self._pool._remove_cached_block_hashes(block)
 
     def adopt(self, hot: Units) -> int:

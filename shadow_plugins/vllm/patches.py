@@ -7,6 +7,7 @@ _CORE = "vllm.v1.engine.core"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _POOL = "vllm.v1.core.block_pool:BlockPool"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_BUFFERS = "vllm.v1.worker.gpu.buffer_utils"
 _LOADERS = "vllm.model_executor.model_loader"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _COLLECTOR = f"{_OUTPUTS}:RequestOutputCollector"
@@ -23,7 +24,7 @@ def table() -> list[Hook]:
     from shadow_core.in_engine import metrics, process_groups, shared_files, snapshot
     from shadow_core.in_engine.keeper_link import guarded
     from shadow_core.in_engine.streams import frontend
-    from shadow_plugins.vllm import resume, scheduler, server, streams, worker
+    from shadow_plugins.vllm import resume, scheduler, server, standby_tokens, streams, worker
     from shadow_plugins.vllm.replay import Replay, abort
 
     return [
@@ -107,13 +108,13 @@ def table() -> list[Hook]:
         Hook(f"{_WORKER}.initialize_from_config", worker.allocate_kv, ("self", "kv_cache_config")),
         Hook(f"{_WORKER}.execute_model", worker.execute, ("self", "scheduler_output")),
         Hook(
-            "vllm.v1.worker.gpu.buffer_utils:async_tensor_h2d",
-            versions.upload_quickly,
-            ("data",),
+            f"{_BUFFERS}:StagedWriteTensor.stage_write",
+            standby_tokens.stage,
+            ("self", "index", "start", "x"),
             fires=False,
-            on_demand=True,
-            applies=versions.has_first_runner,
+            optional=True,
         ),
+        Hook(f"{_BUFFERS}:async_tensor_h2d", standby_tokens.upload, fires=False, optional=True),
         Hook(f"{_WORKER}.sample_tokens", guarded, fires=False),
         Hook(
             "vllm.v1.worker.gpu_input_batch:CachedRequestState.__init__",

@@ -20,6 +20,8 @@ from shadow_plugins.vllm.call import Call
 from shadow_plugins.vllm.resume import TOKENS
 from shadow_plugins.vllm.standbys import Update
 
+MERGED_STEPS = 64  # of a standby that has no parser, in each output that its route is given
+
 _sender = standbys.Sender()
 
 
@@ -32,6 +34,7 @@ class Replay:
         self._requests, self._prompt = requests, call.prompt
         self._take_output = queue.get_nowait
         self._outputs: deque[Any] = deque()  # vLLM's queue would merge them
+        self._merged = MERGED_STEPS  # those that are in that queue
         self._news = asyncio.Event()
         self._error: Exception | None = None
 
@@ -107,17 +110,27 @@ class Replay:
                     stats = state.stats and IterationStats()  # counted when first made
                     rebuilt = _rebuild(request.request_id, step)
                     self._processor.process_outputs([rebuilt], time.monotonic(), stats)
-                if (output := self._take_output()) is not None:
-                    self._outputs.append(output)
-                    call.replayed += 1
+                    self._merged += len(step["tokens"])
+                if call.parsed or not call.streamed or self._merged >= MERGED_STEPS:
+                    self._pass_on()
+            if not self._record.is_standby:
+                self._pass_on()
         finally:
             call.replaying = False
         return tokens
 
+    def _pass_on(self) -> None:
+        if (output := self._take_output()) is not None:
+            self._outputs.append(output)
+            self._call.replayed += 1
+            self._merged = 0
+
     def take_now(self, original: Original) -> Any:
         if self._error is not None:
             raise self._error
-        return self._outputs.popleft() if self._outputs else original()
+        if self._outputs or self._record.is_standby:
+            return self._outputs.popleft() if self._outputs else None
+        return original()
 
     async def take(self, original: Original) -> Any:
         while self._record.is_standby and not (self._outputs or self._error):

@@ -6,13 +6,15 @@ import time
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from shadow_core.in_engine import keeper_link, plugin
 from shadow_core.in_engine.choices import Choices
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.kept_cache import KeptCache
 from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
 from shadow_core.in_engine.parking import Parking
-from shadow_plugins.vllm import standbys, versions
+from shadow_plugins.vllm import standby_tokens, standbys, versions
 from shadow_plugins.vllm.cache import BlockCache
 from shadow_plugins.vllm.checksums import RankChecksums
 
@@ -118,7 +120,7 @@ def handle_request(original: Original, core: Any, kind: Any, request: Any) -> No
 def find_hit(original: Original, *args: Any) -> Any:
     assert _cache is not None
     hit, groups = _cache.prefixes.find(original, *args)
-    if _kept.is_checked or _kept.vouch([block.block_id for group in groups for block in group]):
+    if _kept.is_checked or _kept.vouch(np.array([block.block_id for block in groups[0]], np.intp)):
         return hit
     return _cache.prefixes.find(original, *args)[0]
 
@@ -144,6 +146,7 @@ def finish_step(original: Original, scheduler: Any, output: Any, *args: Any, **k
             _parking.step_finished()
             if _overlap.step_finished():
                 _cache.prefixes.let_go_of_all()
+                standby_tokens.forget_all()
     return result
 
 

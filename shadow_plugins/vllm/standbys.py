@@ -6,7 +6,7 @@ import asyncio
 from typing import Any, Literal, NamedTuple
 
 from shadow_core.in_engine.hooks import Original
-from shadow_plugins.vllm import resume
+from shadow_plugins.vllm import resume, standby_tokens
 from shadow_plugins.vllm.cache import BlockCache
 
 MARK = "shadow_engine_standby"  # in a request's extra_args, and as the name of our utility call
@@ -62,6 +62,7 @@ class Waiting:
     def _hold(self, request: Any) -> None:
         if self._cache.journal is None:  # once promoted, the engine has checked all that is held
             self._cache.prefixes.hold(request)
+            standby_tokens.follow(request)
 
     def _update(self, handle: Original, update: Update) -> None:
         if (added := self._requests.get(update.request_id)) is None:
@@ -71,6 +72,7 @@ class Waiting:
             self._hold(added[1][0])
         else:
             self._cache.prefixes.let_go(added[1][0])
+            standby_tokens.forget(added[1][0])
         if update.then != "wait":
             del self._requests[update.request_id]
         if update.then == "run":

@@ -2,11 +2,8 @@
 
 import argparse
 import os
-from array import array
 from collections.abc import Iterator
 from typing import Any
-
-from shadow_core.in_engine.hooks import Original
 
 CHECKED = ("0.26.0", "0.32.0", "0.35.0")
 
@@ -19,7 +16,6 @@ GRAMMAR_READY = (
 )
 TOKENIZE = f"{_RENDERER}._tokenize_text_prompt_async|{_RENDERER}._tokenize_prompt_async"
 
-LONG_LIST = 4096
 CONTEXT = 32  # tokens before a token that can affect its text
 
 
@@ -70,15 +66,6 @@ def shorten_context(detokenizer: Any, request: Any) -> None:
         tail, skip = list(request.prompt_token_ids[-CONTEXT:]), detokenizer.skip_special_tokens
         if detokenizer.tokenizer.decode(tail, skip):
             detokenizer.stream = type(detokenizer.stream)(ids=tail, skip_special_tokens=skip)
-
-
-def upload_quickly(original: Original, data: Any, *args: Any, **kwargs: Any) -> Any:
-    """Before 0.35 a step's new tokens reach torch as a list, which it reads slowly."""
-    if type(data) is list and len(data) > LONG_LIST and str(kwargs.get("dtype")) == "torch.int32":
-        import numpy as np
-
-        data = np.frombuffer(array("i", data), np.int32)
-    return original(data, *args, **kwargs)
 
 
 def advance_grammar(manager: Any, request: Any, token: int) -> bool:

@@ -202,3 +202,10 @@ def test_a_joined_worker_holds_a_suspect_until_an_engine_joins(spawn, tmp_path):
     pod.start("engine")
     assert culprit.finished().error["code"] == 422
     assert pod.complete("x")["choices"][0]["text"] == expected("x", 8)
+
+
+def test_an_engine_that_someone_stops_makes_no_suspect(standin):
+    worker = standin("--shadow-hang-timeout", 2)
+    os.kill(worker.armed()["device_pids"][0], signal.SIGSTOP)
+    assert worker.complete("x")["choices"][0]["text"] == expected("x", 8)
+    assert (worker.last_failover()["cause"], suspects(worker)["suspected"]) == ("hang", 0)

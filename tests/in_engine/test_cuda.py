@@ -9,6 +9,7 @@ import pytest
 
 from shadow_core.pages.cuda import visible_gpus
 from tests.harness import Stream, wait_for
+from tests.keeper.test_faults import through
 from tests.standin.model import expected
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -59,7 +60,23 @@ def test_the_weights_cannot_be_written(standin, weight):
     worker.armed()
     prompt = f"!write-{weight} once"
     assert worker.complete(prompt)["choices"][0]["text"] == expected(prompt, 8)
-    assert (worker.last_failover()["cause"], worker.last_failover()["cache"]) == ("error", "cold")
+    assert (worker.last_failover()["cause"], worker.last_failover()["cache"]) == ("error", "kept")
+
+
+@pytest.mark.parametrize(
+    ("fault", "hits"),
+    [("!assert", 32), ("!spin", 32), ("!flip 3,!assert", 12), ("!fill,!assert", 0)],
+)
+def test_a_fault_on_the_gpu_costs_only_damaged_blocks(standin, tmp_path, fault, hits):
+    worker = standin("--cuda", patience=120)
+    worker.armed()
+    worker.complete(PROMPT)
+    through(worker, tmp_path, fault)
+    reply = worker.complete(PROMPT)
+    print(worker.last_failover())
+    assert reply["choices"][0]["text"] == expected(PROMPT, 8)
+    assert reply["usage"]["cached_tokens"] == hits
+    assert (worker.status()["dropped_blocks"] > 0) == (hits < 32)
 
 
 def test_deferred_kv_appears_at_the_graphs_addresses(standin):

@@ -137,22 +137,22 @@ def test_a_stream_that_cannot_continue_ends_with_an_error_event(worker):
 
 
 @pytest.mark.slow
-def test_a_request_that_kills_engines_is_failed_and_the_cache_dropped(worker):
+def test_a_request_that_kills_engines_is_failed_and_the_cache_kept(worker):
     worker.complete(PROMPT)
-    response = request(f"{worker.url}/v1/completions", {"prompt": "!crash", "max_tokens": 1})
+    response = request(f"{worker.url}/v1/completions", {"prompt": "!segfault", "max_tokens": 1})
     assert response.status == 422
-    assert "2 engine deaths" in json.load(response)["error"]["message"]
-    assert worker.complete(PROMPT)["usage"]["cached_tokens"] == 0
-    assert [f["cache"] for f in worker.status()["last_failovers"]] == ["kept", "cold"]
+    assert "engine deaths" in json.load(response)["error"]["message"]
+    assert worker.complete(PROMPT)["usage"]["cached_tokens"] == 32
+    assert [f["cache"] for f in worker.status()["last_failovers"]] == ["kept", "kept"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fault", "cache"), [("!illegal", "cold"), ("!oom", "kept")])
-def test_an_error_starts_the_takeover(worker, fault, cache):
+@pytest.mark.parametrize("fault", ["!illegal", "!oom"])
+def test_an_error_starts_the_takeover(worker, fault):
     prompt = f"{fault} once"
     assert worker.complete(prompt)["choices"][0]["text"] == expected(prompt, 8)
     failover = worker.last_failover()
-    assert (failover["cause"], failover["cache"]) == ("error", cache)
+    assert (failover["cause"], failover["cache"]) == ("error", "kept")
     assert "CUDA" in failover["reason"]
 
 
@@ -249,7 +249,7 @@ def test_a_client_that_does_not_read_holds_up_no_other(standin):
 
 @pytest.mark.slow
 def test_switchover_fails_no_request_and_keeps_the_cache(worker):
-    for count in (1, 2):  # back to back, which after deaths would drop the cache
+    for count in (1, 2):
         worker.armed()
         continued = Stream(worker.url, {"prompt": "s", "max_tokens": 400}).after(3)
         waited_for = Stream(worker.url, {"max_tokens": 250}, "/v1/responses").after(3)
@@ -275,6 +275,18 @@ def test_the_drill_reports_the_gap_and_its_phases(standin):
     assert timeline == sorted(timeline) and 0 < timeline[0] < report["first_token_ms"]
     assert report["longest_pause_ms"] > 0 and time.time() > worker.last_failover()["time"]
     assert "secret" not in worker.log + cli("status", "--dir", worker.folder, "--json").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["crash", "stop"])
+@pytest.mark.extended
+def test_the_drill_has_other_faults(standin, fault):
+    worker = standin("--shadow-hang-timeout", 2)
+    worker.armed()
+    report = json.loads(cli("drill", "--dir", worker.folder, "--json", "--fault", fault).stdout)
+    assert (report["errors"], report["cache"]) == ([], "kept")
+    assert worker.last_failover()["cause"] == ("killed" if fault == "crash" else "hang")
+    assert worker.status()["suspects"]["suspected"] == 0
 
 
 @pytest.mark.slow
