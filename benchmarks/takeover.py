@@ -19,11 +19,13 @@ from typing import Any
 import aiohttp
 import uvloop
 
+from benchmarks.faults.faults import DEADLY
 from benchmarks.loads import LOADS, Load
 from benchmarks.parked import (
     Result,
     armed,
     gpu_gib,
+    healthy,
     nvidia_smi,
     parked_cpu,
     rearming,
@@ -37,7 +39,7 @@ from shadow_core.cli import status
 from shadow_core.cli.load import Stream
 
 COUNTS = ("failovers", "dropped_blocks")
-FAULTS = ("raise", "assert", "segfault", "spin", "flip-raise", "fill-raise")
+FAULTS = ("raise", "assert", "segfault", "spin", "flip-raise", "fill-raise", "request")
 SILENT = 2.0  # seconds before the kill
 
 
@@ -98,7 +100,10 @@ async def kill(
     witnesses, before = await cached_prompts(server)
     open_ = await server.midway(streams, load)
     killed = time.monotonic()
-    server.strike(victim["device_pids"][0], fault)
+    if fault == "request":
+        deadly = asyncio.create_task(server.ask([DEADLY, *server.random.sample(range(999), 8)], 1))
+    else:
+        server.strike(victim["device_pids"][0], fault)
     # A parser may withhold an answer for long, and that is no pause of ours.
     speaking = [stream for stream in open_ if stream.times[-1] > killed - SILENT]
     silent, open_ = len(open_) - len(speaking), speaking
@@ -112,7 +117,7 @@ async def kill(
     after = [await server.ask(prompt, 1) for prompt in witnesses]
     await asyncio.sleep(killed + 3 - time.monotonic())
     failover = await status.failover_from(folder, victim["id"])
-    return {
+    seen = {
         "killed": killed,
         "first_token_ms": 1000 * (fresh.times[0] - killed),
         "pauses_ms": sorted(round(1000 * pause_at(s, killed), 1) for s in open_),
@@ -125,6 +130,12 @@ async def kill(
         "long_prompt_ms": 1000 * (after[0].times[0] - after[0].sent),
         "timeline": timeline(streams, killed),
     }
+    if fault == "request":
+        seen["its_answer"], seen["suspects"] = (
+            (await deadly).error,
+            (await healthy(folder))["suspects"],
+        )
+    return seen
 
 
 def pause_at(stream: Stream, killed: float) -> float:

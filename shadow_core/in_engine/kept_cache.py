@@ -19,7 +19,7 @@ class Cache(Protocol):
     units: int
     width: int  # of a payload, in 64-bit words
     journal: Journal | None  # set on promotion: from then on the engine must keep it true
-    vouches = False  # it calls `vouch` before each use of a kept unit, so they are checked late
+    vouches: bool = False  # it calls `vouch` before it uses a kept unit, so checks can wait
 
     def clear(self, lineage: str) -> bool:
         """Forget everything, if the engine is idle. Engines of one lineage must hash alike."""
