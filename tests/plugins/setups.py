@@ -96,7 +96,7 @@ class RealWorker(Worker):
         self.brakes.mkdir(parents=True)
         path = [
             ENV["PYTHONPATH"],
-            *(Path(__file__).with_name(name) for name in ("brake", *plugins)),
+            *(Path(__file__).parent / name for name in ("brake", *plugins)),
         ]
         ours = {"BRAKES": str(self.brakes), "PYTHONPATH": ":".join(map(str, path))}
         env = ENV | QUICK_START | ours | (env or {})
