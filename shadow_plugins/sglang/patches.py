@@ -20,7 +20,7 @@ COMMAND_LINE = [
 
 
 def table() -> list[Hook]:
-    from shadow_core.in_engine import hub, metrics, process_groups, shared_files, snapshot
+    from shadow_core.in_engine import hub, idling, metrics, shared_files, snapshot
     from shadow_core.in_engine.streams import frontend
     from shadow_plugins.sglang import resume, scheduler, server, streams, worker
     from shadow_plugins.sglang.cache import SlotCache
@@ -28,6 +28,7 @@ def table() -> list[Hook]:
     return [
         *COMMAND_LINE,
         *shared_files.HOOKS,
+        *idling.HOOKS,
         metrics.HOOK,
         # The HTTP server.
         Hook(
@@ -88,7 +89,6 @@ def table() -> list[Hook]:
             one_object=True,
         ),
         # The model runner, in the scheduler's process.
-        process_groups.HOOK,
         Hook(f"{_RUNNER}:ModelRunner.__init__", worker.start),
         Hook(f"{_RUNNER}:load_model_with_memory_saver", worker.load_model),
         Hook(

@@ -21,7 +21,7 @@ COMMAND_LINE = [
 
 
 def table() -> list[Hook]:
-    from shadow_core.in_engine import metrics, process_groups, shared_files, snapshot
+    from shadow_core.in_engine import idling, metrics, shared_files, snapshot
     from shadow_core.in_engine.keeper_link import guarded
     from shadow_core.in_engine.streams import frontend
     from shadow_plugins.vllm import resume, scheduler, server, standby_tokens, streams, worker
@@ -30,6 +30,7 @@ def table() -> list[Hook]:
     return [
         *COMMAND_LINE,
         *shared_files.HOOKS,
+        *idling.HOOKS,
         # The API server.
         Hook(
             "vllm.utils.argparse_utils:FlexibleArgumentParser.load_config_file",
@@ -92,7 +93,6 @@ def table() -> list[Hook]:
             one_object=True,
         ),
         # Each rank's worker.
-        process_groups.HOOK,
         Hook("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", worker.init_device),
         Hook("vllm.v1.worker.gpu_worker:request_memory", worker.request_memory, fires=False),
         Hook(f"{_LOADERS}.base_loader:BaseModelLoader.load_model", worker.load_model),
