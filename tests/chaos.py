@@ -46,7 +46,10 @@ class Fault(NamedTuple):
 def footprint(worker):
     """What must be the same after any number of faults, once the worker is whole again."""
     status = worker.status()
-    if not (status["armed"] and status["gms"] and status["gateway"]):
+    spare = status["spare"]
+    if not (
+        status["armed"] and status["gms"] and status["gateway"] and spare and spare["device_pids"]
+    ):
         return None
     with suppress(psutil.NoSuchProcess):
         return {
@@ -150,6 +153,27 @@ class Culprits:
         return "culprit", "in mid-answer" if late else "at its first step"
 
 
+class BadSteps:
+    """The stand-in's next step writes over its KV memory or not, and then fails or hangs."""
+
+    def __init__(self, file, culprits):
+        self.file, self.culprits = file, culprits
+
+    def cause(self, worker, chance, _):
+        worker.armed()
+        time.sleep(1.5)  # or a suspect that is on trial would be taken for the cause
+        if any(stream.is_alive() for stream in self.culprits.streams) or suspects_wait(worker):
+            raise LookupError
+        damage = chance.choice(["", "!flip 0", "!fill"])
+        end = chance.choice(["!illegal", "!segfault", "!hang", "!crash"])
+        active, draft = worker.armed()["id"], self.file.with_name("draft")
+        draft.write_text(f"{damage},{end}")
+        draft.rename(self.file)
+        worker.wait_for_role("active", other_than=active)
+        wait_for(lambda: not self.file.exists())
+        return end, damage or "no damage"
+
+
 def suspects_wait(worker):
     return (worker.status()["suspects"] or {}).get("waiting")
 
@@ -173,13 +197,14 @@ FAULTS = {
     switch_over: 2,
     freeze_all: 1,
 }
-CULPRIT_WEIGHT = 4
+CULPRIT_WEIGHT = BAD_STEP_WEIGHT = 4
 
 
 def strike(worker, chance, harms):
     """None if its victim was gone, or it must wait."""
     status = worker.status()
     parts = [(engine["role"], engine["pids"]) for engine in status["engines"]] * 3
+    parts += [("spare", spare["pids"]) for spare in [status["spare"]] if spare]
     parts += [("gms", [gms["pid"]]) for gms in status["gms"]]
     parts += [("gateway", [gateway["pid"]]) for gateway in [status["gateway"]] if gateway]
     (harm,), at = chance.choices([*harms], [*harms.values()]), time.monotonic()
@@ -239,7 +264,7 @@ def check_culprits(streams, faults):
     return dict(ends)
 
 
-def run(worker, count, seed, deadly_body=deadly_to_the_standin, **body):
+def run(worker, count, seed, deadly_body=deadly_to_the_standin, bad_step=None, **body):
     """Returns how many faults and answers there were of each kind."""
     chance, faults = random.Random(seed), []
     began = time.monotonic()
@@ -251,6 +276,8 @@ def run(worker, count, seed, deadly_body=deadly_to_the_standin, **body):
     referee, seen, culprits = Referee(worker), set(), Culprits(deadly_body)
     first = {culprits.send: CULPRIT_WEIGHT}  # so that even a short run has one
     harms = FAULTS | first
+    if bad_step is not None:
+        harms[BadSteps(bad_step, culprits).cause] = BAD_STEP_WEIGHT
     with Load(worker.url, CLIENTS, max_tokens=TOKENS, **body) as load:
         while len(faults) < count:
             worker.check_alive()
@@ -298,10 +325,14 @@ if __name__ == "__main__":
     home = Path(tempfile.mkdtemp(prefix="chaos-"))
     print("logs in", home, flush=True)
     if args.engine == "standin":
-        worker, body = Worker([*STANDIN, "--shadow-hang-timeout", 2], home, patience=60), {}
+        command = [*STANDIN, "--shadow-hang-timeout", 2, "--quirks", home / "quirk"]
+        worker, body = (
+            Worker(command, home, patience=60, spare=True),
+            {"bad_step": home / "quirk.step"},
+        )
     else:
         command = getattr(setups, args.engine)()
-        worker = setups.RealWorker(command, home, plugins=["deadly"])
+        worker = setups.RealWorker(command, home, plugins=["deadly"], spare=True)
         body = {"model": setups.CHAT_MODEL, "temperature": 0}
         engine = next(engine for engine in setups.ENGINES if engine.name == args.engine)
         body = body | {"deadly_body": deadly_to(engine, body)}

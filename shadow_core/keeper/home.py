@@ -23,8 +23,6 @@ class Home:
 
     def _remove_abandoned(self) -> None:
         """Those of dead engines that never served. A successor removes the others."""
-        for remains in self._folder.engines.glob(".*.*"):  # of a removal that failed half way
-            shutil.rmtree(remains, ignore_errors=True)
         for other in self._folder.engine_ids():
             term = records.load(self._folder.term_record(other), Term)
             if term and term.since is None and not is_occupied(self._folder.engines / other):
@@ -50,13 +48,15 @@ class Home:
         records.save(self._folder.term_record(self._term.engine), self._term)
 
     async def keep(self) -> None:
-        """Make it again if someone deletes it."""
+        """Make it again if someone deletes it, and finish removals that failed half way."""
         while True:
             await asyncio.sleep(1)
             with suppress(OSError):
                 if not self._path.exists() and not self._folder.is_deleted():
                     lost, self._lock = self._lock, self._make()
                     os.close(lost)
+                for remains in self._folder.engines.glob(".*.*") if self._term.since else ():
+                    shutil.rmtree(remains)
 
     def leave(self) -> None:
         """Call once the engine's processes are gone."""
