@@ -97,6 +97,8 @@ class Folder:
         self.history = self.path / "history.json"
         self.failed_start = self.path / "failed-start.json"
         self.gateway_record = self.path / "gateway.json"
+        # Through the descriptor, so that a deleted folder is not made again, open to others.
+        self.responses = Path(f"/proc/self/fd/{self._fd}/stored-responses")
 
     @classmethod
     def create(cls, path: str | Path) -> Self:
@@ -159,6 +161,9 @@ class Folder:
             return sorted(name for name in listed if not name.startswith("."))
         except OSError:  # deleted, or we are out of descriptors for now
             return []
+
+    def remove_responses(self) -> None:
+        shutil.rmtree(self.responses, ignore_errors=True)
 
     def devices(self) -> list[str]:
         return sorted(path.stem.removeprefix("gms-") for path in self.path.glob("gms-*.sock"))

@@ -6,7 +6,7 @@ from typing import Any
 from shadow_core.in_engine import hub, identity, keeper_link, metrics, snapshot
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import frontend
-from shadow_core.in_engine.streams.routes import USUAL, Answers, Change, Routes
+from shadow_core.in_engine.streams.routes import USUAL, Answers, Change, Routes, Stored
 
 _REFUSED = """
     /update_weights_from_disk /update_weights_from_tensor /update_weights_from_distributed
@@ -24,6 +24,7 @@ ROUTES = Routes(
         "/load_lora_adapter": Change("lora_name"),
         "/unload_lora_adapter": Change("lora_name", removes=True),
     },
+    stored=Stored(tables=["msg_store", "call_store"]),
 )
 
 

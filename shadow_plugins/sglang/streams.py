@@ -19,7 +19,7 @@ from shadow_plugins.sglang.resume import FAILED, TOKENS
 Output = dict[str, Any]
 _UNNOTED = (
     "return_hidden_states return_routed_experts return_indexer_topk return_sampling_mask "
-    "return_flat_raw_top_logprobs input_embeds session_params background"
+    "return_flat_raw_top_logprobs input_embeds session_params"
 )
 _FROM_BEFORE = ("id", "cached_tokens", "cached_tokens_details")
 

@@ -25,7 +25,7 @@ _COUNTS = """
     api_server_count data_parallel_size pipeline_parallel_size nnodes
     prefill_context_parallel_size decode_context_parallel_size
 """
-_VARIABLES = ("VLLM_USE_RUST_FRONTEND", "VLLM_ENABLE_RESPONSES_API_STORE")
+_VARIABLES = ("VLLM_USE_RUST_FRONTEND",)
 # The options that name a file which an engine reads as it starts.
 _FILES = """
     chat_template tool_parser_plugin reasoning_parser_plugin mm_encoder_fp8_scale_path

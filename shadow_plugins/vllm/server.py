@@ -6,7 +6,7 @@ from typing import Any
 from shadow_core.in_engine import hub, identity, keeper_link, metrics, snapshot
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import frontend
-from shadow_core.in_engine.streams.routes import USUAL, Change, Routes
+from shadow_core.in_engine.streams.routes import USUAL, Answers, Change, Events, Routes, Stored
 from shadow_plugins.vllm import versions
 
 _REFUSED = """
@@ -19,13 +19,21 @@ _REFUSED = """
 _MAKE_IDS = "entrypoints/ parser/ tool_parsers/ renderers/chat_utils"
 
 ROUTES = Routes(
-    continued=USUAL,
+    continued=USUAL | {"/v1/responses/*": Answers(clock=None)},
     ids_from=[f"/vllm/{part}" for part in _MAKE_IDS.split()],
     refused=set(_REFUSED.split()),
     replayed={
         "/v1/load_lora_adapter": Change("lora_name"),
         "/v1/unload_lora_adapter": Change("lora_name", removes=True),
     },
+    stored=Stored(
+        tables=["msg_store"],
+        events=Events(
+            source="responses_stream_generator",
+            writer="_run_background_request_stream",
+            reader="responses_background_stream_generator",
+        ),
+    ),
 )
 
 

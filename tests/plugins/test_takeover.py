@@ -29,12 +29,14 @@ from tests.plugins.kinds import (
     route,
     streamed,
 )
-from tests.plugins.setups import AUTH, KV_TOKENS, ROOT_PATH
+from tests.plugins.setups import AUTH, CHAT_MODEL, KV_TOKENS, ROOT_PATH
 
 pytestmark = pytest.mark.engine
 SALTED = f"salted: {STORY * 16}"
 SCORED = {"max_tokens": 3, "logprobs": 1}
 LONG = COMMON | {"prompt": STORY, "max_tokens": 200}
+RESPONSE = {"model": CHAT_MODEL, "input": STORY, "temperature": 0, "max_output_tokens": 8}
+BACKGROUND = RESPONSE | {"max_output_tokens": 120, "background": True}
 
 
 @pytest.fixture(scope="session")
@@ -114,6 +116,22 @@ def test_the_generate_route_is_continued_too(shared):
         assert lengths == sorted(set(lengths))
 
 
+def respond(server, body):
+    with request(f"{server.url}/v1/responses", body, AUTH) as response:
+        return json.load(response)
+
+
+def retrieve(server, id):
+    """Once it is finished."""
+
+    def finished():
+        with request(f"{server.url}/v1/responses/{id}", headers=AUTH) as response:
+            found = json.load(response)
+        return found.get("status") not in ("queued", "in_progress") and found
+
+    return wait_for(finished, f"{id} to finish", 120)
+
+
 @pytest.fixture(scope="session")
 def takeover(engine, running, stock):
     """One kill, with a full cache and every kind of request in flight: what the clients saw."""
@@ -127,7 +145,9 @@ def takeover(engine, running, stock):
 
     before = worker.metrics()[CONTINUED]
     pid = seen.old["pids"][1] if engine.kill_the_api_server else seen.old["device_pids"][0]
+    seen.stored = respond(worker, RESPONSE)
     with worker.slowed():
+        seen.background = respond(worker, BACKGROUND)
         url = f"{worker.url}{engine.prefix}/v1/completions"
         under_the_root = request(url, streamed(LONG), AUTH)
         begun = under_the_root.readline()
@@ -157,6 +177,21 @@ def test_a_stream_under_the_root_path_survives_a_kill(shared, stock, takeover):
     assert last == b"data: [DONE]"
     answer = assemble(json.loads(event.removeprefix(b"data: ")) for event in events)
     assert_same(answer, assemble([complete(stock, **LONG)]), ROOT_PATH)
+
+
+@pytest.mark.kills
+def test_stored_and_background_responses_survive_a_kill(shared, stock, takeover):
+    def words(response):
+        return [part["text"] for item in response["output"] for part in item["content"]]
+
+    if "id" not in (queued := respond(stock, BACKGROUND)):
+        pytest.skip("the stock engine stores no responses with these options")
+    ours, theirs = retrieve(shared, takeover.background["id"]), retrieve(stock, queued["id"])
+    assert (ours["status"], words(ours)) == (theirs["status"], words(theirs))
+    assert retrieve(shared, takeover.stored["id"]) == takeover.stored
+    ours = respond(shared, RESPONSE | {"previous_response_id": takeover.stored["id"]})
+    theirs = respond(stock, RESPONSE | {"previous_response_id": respond(stock, RESPONSE)["id"]})
+    assert words(ours) == words(theirs)
 
 
 @pytest.mark.kills

@@ -16,16 +16,15 @@ from shadow_core.base.logs import log
 from shadow_core.in_engine import metrics
 from shadow_core.in_engine.hooks import Hook, Original
 from shadow_core.in_engine.keeper_link import KeeperLink, connect, get_ready
-from shadow_core.in_engine.streams import ids, marks, transcript
+from shadow_core.in_engine.streams import ids, marks, store, transcript
 from shadow_core.in_engine.streams.readmission import Readmission
 from shadow_core.in_engine.streams.request import REQUEST_KEY, Request
+from shadow_core.in_engine.streams.responses import Responses
 from shadow_core.in_engine.streams.routes import Answers, Routes
-from shadow_core.in_engine.streams.transcript import Transcript
+from shadow_core.in_engine.streams.transcript import NOTE_INTERVAL, Transcript
 from shadow_core.in_engine.streams.tunnel_server import TunnelServer
 from shadow_core.monitoring.heartbeat import FRONTEND, TICK
 from shadow_core.protocol import engine as messages
-
-NOTE_INTERVAL = 0.2  # for responses that are not streamed
 
 _tasks: list[asyncio.Task[None]] = []
 _takes_standbys = True
@@ -91,16 +90,19 @@ class _Outer:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request: Request = scope[REQUEST_KEY]
         route = asgi.route_of(scope["path"], self._root_path or scope["root_path"])
+        parent, continued = route.rpartition("/")[0], self._routes.continued
+        answers = continued.get(route) or continued.get(f"{parent}/*")
+        store.draft.set(store.Draft())
         if scope["type"] != "http":
             await self._app(scope, receive, send)
-        elif route in self._routes.refused or route.rpartition("/")[0] in self._routes.refused:
+        elif route in self._routes.refused or parent in self._routes.refused:
             message = f"{route} is not available with a shadow engine: a takeover would undo it"
             headers = [(b"content-type", b"application/json")]
             await asgi.respond(send, 409, headers, error_body(409, message))
-        elif request.is_standby and not (_takes_standbys and route in self._routes.continued):
+        elif request.is_standby and not (_takes_standbys and answers):
             request.decline()
-        elif route in self._routes.continued and request.notes is not None:
-            await self._continue(self._routes.continued[route], scope, receive, send)
+        elif answers and request.notes is not None:
+            await self._continue(answers, scope, receive, send)
         elif route in self._routes.replayed and self.serving:
             await self._remember(route, scope, receive, send)
         else:
@@ -188,23 +190,35 @@ async def _start_server(
     for unused in sockets or ():
         unused.close()
     await original(server, [])
+    responses = None
+    if routes.stored and (theirs := getattr(config.app.state, "openai_serving_responses", None)):
+        responses = Responses(theirs, routes.stored, link.folder.responses)
     tunnels = TunnelServer(app, server, link.folder.http_socket(link.engine))
 
     async def serve() -> None:
         with link.guard():
             await tunnels.serve()
 
+    async def inherit(responses: Responses) -> None:
+        with link.guard():
+            await responses.inherit()
+
     def beat() -> None:
         link.heartbeat.beat(FRONTEND)
         loop.call_later(2 * TICK, beat)
 
-    def halt(_: messages.Halt) -> bool:
+    def halt(order: messages.Halt) -> bool:
+        if responses is not None:
+            responses.lineage = order.lineage
         get_ready()
         return True
 
     def open_to_clients(_: messages.Serve) -> None:
         metrics.forget()  # the standbys that came and went
         app.serving = True
+        if responses is not None:
+            responses.open()
+            asyncio.run_coroutine_threadsafe(inherit(responses), loop)
 
     _tasks.append(asyncio.create_task(serve()))
     beat()

@@ -27,11 +27,29 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Events:
+    """The methods behind a background response that is streamed, and can be read again."""
+
+    source: str  # yields its events
+    writer: str  # its task, which keeps them
+    reader: str  # yields those that are kept, after a given one
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What the engine's Responses server keeps, besides the responses themselves."""
+
+    tables: Collection[str]  # its other dicts by a response's id
+    events: Events | None = None
+
+
+@dataclass(frozen=True)
 class Routes:
-    continued: Mapping[str, Answers] = field(default_factory=dict)
+    continued: Mapping[str, Answers] = field(default_factory=dict)  # ROUTE/* is any ROUTE/NAME
     refused: Collection[str] = ()  # these, and ROUTE/NAME, change state that a takeover would lose
     replayed: Mapping[str, Change] = field(default_factory=dict)
     ids_from: Collection[str] = ()  # parts of the paths of the files that make a response's ids
+    stored: Stored | None = None
 
 
 def _runs_tools(app: Any, body: bytes) -> bool:

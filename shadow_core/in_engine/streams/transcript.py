@@ -18,6 +18,8 @@ from shadow_core.protocol.notes import Step as Step
 
 T = TypeVar("T")
 
+NOTE_INTERVAL = 0.2  # for responses that are not streamed
+
 current: ContextVar["Transcript | None"] = ContextVar("transcript", default=None)
 
 
@@ -64,6 +66,8 @@ class Transcript:
         self._watchers: list[Callable[[], None]] = []
         self._pins = next((note for note in self._past if type(note) is Pins), None)
         self._resumed = self._pins is not None  # the client has had events
+        time = self._pins.time if self._pins else None
+        self.created_at = int(float(time.partition(":")[2])) if time else None  # as first sent
         self.ids = Ids(self._pins.seed if self._pins else None)
         self._calls = itertools.count()
         self._one_at_a_time = asyncio.Lock()
@@ -160,7 +164,7 @@ class Transcript:
 
     async def relay(
         self, call: int, outputs: AsyncGenerator[tuple[T, list[Step] | None], None], parsed: bool
-    ) -> AsyncIterator[T]:
+    ) -> AsyncGenerator[T, None]:
         """Pass a streamed call's outputs to the engine's own formatting code.
 
         An output comes with its steps, or with None if it is replayed. Only one is out at a time,
