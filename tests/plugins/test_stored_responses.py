@@ -100,6 +100,7 @@ def seen(engine, worker):
     seen.folder = Folder(worker.folder).responses
     seen.first, seen.second = converse(api)
     seen.before = {response.id: plain(api.retrieve(response.id)) for response in converse(api)}
+    seen.unstored = api.create(**SHORT, input="Hush.", store=False)
     worker.armed()
     for role in ("active", "shadow"):
         for pid in worker.engine(role)["device_pids"]:
@@ -116,7 +117,6 @@ def seen(engine, worker):
         )
         seen.following = follow(api, seen.second, background=True)
         seen.with_tools = api.create(**BACKGROUND, tools=TOOLS)
-        seen.unstored = api.create(**SHORT | {"max_output_tokens": 1}, input="Hush.", store=False)
         if engine.name == "vllm":
             reading.append(pool.submit(read, api.create(**BACKGROUND, stream=True), seen.posted))
             wait_for(lambda: len(seen.posted) > 3, "background events")

@@ -144,7 +144,10 @@ class Responses:
             return None
         if order is None or self._store.shelf.get(order.id):  # the engine died as it finished
             return shelf.remove(path)
-        job = Job(self._store, order, past)
+        try:
+            job = Job(self._store, order, past)
+        except ValueError:  # or the file would end every engine in turn
+            return Job(self._store, order).end("the engine died, and its notes are damaged")
         if failure := job.count_death(self.lineage):
             log.warning("background response %r has failed: %s", order.id, failure)
             return job.end(failure)
