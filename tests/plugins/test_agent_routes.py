@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -12,8 +13,10 @@ import openai
 import pytest
 
 from tests.cuts import cut_everywhere
+from tests.harness import lines_of, request, wait_for
+from tests.plugins.clients import CONTINUED
 from tests.plugins.kinds import CITY
-from tests.plugins.setups import CHAT_MODEL, KEY
+from tests.plugins.setups import AUTH, CHAT_MODEL, KEY, sglang
 
 pytestmark = pytest.mark.engine
 ASKED = [{"role": "user", "content": "Weather?"}]
@@ -37,8 +40,13 @@ MESSAGES = {
     "tool call": {
         "messages": DIRECTLY,
         "thinking": {"type": "disabled"},
-        "tools": [{"name": "weather", "input_schema": SMALL}],
+        "tools": [{"name": "weather", "input_schema": SMALL, "strict": True}],
         "tool_choice": {"type": "tool", "name": "weather"},
+    },
+    "schema": {
+        "messages": DIRECTLY,
+        "thinking": {"type": "disabled"},
+        "output_config": {"format": {"type": "json_schema", "schema": SMALL}},
     },
 }
 
@@ -80,9 +88,21 @@ def outline(data):
     return re.sub(r'("\w*cache\w*"|"input_tokens"): \d+', "", json.dumps(kept))
 
 
-def skip_unless_dictated(engine, kind):
-    if engine.name == "sglang" and kind != "reasoning":
-        pytest.skip("on these routes SGLang's grammar waits for this model to end its reasoning")
+def skip_what_stock_lacks(engine, kind, lacks):
+    if engine.venv == "sglang" and kind == "schema":
+        pytest.skip("stock SGLang 0.5 ignores a schema on this route")
+    if engine.venv == "sglang" and kind == "tool call":
+        pytest.skip(f"stock SGLang 0.5 {lacks}; the kill inside a tool call has options that work")
+
+
+def without_ids(text):
+    return re.sub(r'"(id|call_id|created_at|completed_at)": [^,}]*', "", text)
+
+
+def final(data, accumulate):
+    with serving(data) as url:
+        answer = accumulate(url)
+    return json.dumps(answer | {"usage": answer["usage"]["output_tokens"]})
 
 
 def check_cuts(worker, route, body, accumulate):
@@ -91,33 +111,80 @@ def check_cuts(worker, route, body, accumulate):
     whole, *runs = asyncio.run(cutting)
     assert len(runs) >= 4 and b'"error":{' not in whole, whole
 
-    def final(data):
-        with serving(data) as url:
-            answer = accumulate(url)
-        return answer | {"usage": answer["usage"]["output_tokens"]}
-
-    unbroken = final(whole)
+    unbroken = final(whole, accumulate)
+    # SGLang opens a message only once it has content, so after an early cut all the ids are new.
+    opening = whole.partition(b"\n\n")[0]
+    assert sum(data.startswith(opening) for data in runs) >= 4
     for data in runs:
-        assert outline(data) == outline(whole)
-        assert final(data) == unbroken
-    return unbroken
+        view = str if data.startswith(opening) else without_ids
+        assert view(outline(data)) == view(outline(whole))
+        assert view(final(data, accumulate)) == view(unbroken)
+    return json.loads(unbroken)
 
 
 @pytest.mark.parametrize("kind", RESPONSES)
 def test_a_response_is_continued_with_its_ids_and_numbers(shared, engine, kind):
-    skip_unless_dictated(engine, kind)
+    skip_what_stock_lacks(engine, kind, "cannot stream a response with its reasoning turned off")
     body = COMMON | {"input": ASKED, "max_output_tokens": 60} | RESPONSES[kind]
     answer = check_cuts(shared, "/v1/responses", body, through_openai)
     wanted = {"reasoning": "reasoning", "tool call": "function_call", "schema": "message"}[kind]
     if engine.version == "oldest":  # with these options its unbroken response is plain text too
         wanted = "message"
     assert wanted in [item["type"] for item in answer["output"]], answer["output"]
+    if kind == "schema":
+        assert json.loads(answer["output"][-1]["content"][0]["text"]).keys() == {"city"}
 
 
 @pytest.mark.parametrize("kind", MESSAGES)
 def test_a_message_is_continued_with_its_blocks(shared, engine, kind):
-    skip_unless_dictated(engine, kind)
+    skip_what_stock_lacks(engine, kind, "ignores a tool's `strict` on this route")
     body = COMMON | {"messages": ASKED, "max_tokens": 60} | MESSAGES[kind]
     answer = check_cuts(shared, "/v1/messages", body, through_anthropic)
-    wanted = {"reasoning": "thinking", "tool call": "tool_use"}[kind]
+    wanted = {"reasoning": "thinking", "tool call": "tool_use", "schema": "text"}[kind]
     assert wanted in [block["type"] for block in answer["content"]], answer["content"]
+    if kind == "schema":
+        assert json.loads(answer["content"][-1]["text"]).keys() == {"city"}
+
+
+@pytest.mark.sglang
+@pytest.mark.extended
+def test_a_kill_inside_a_tool_calls_arguments_changes_nothing(serve, engine):
+    """With no reasoning parser, and every tool held to its schema, as SGLang 0.5 needs."""
+    command = [*sglang(venv=engine.venv), "--tool-call-parser", "qwen", "--api-key", KEY]
+    worker = serve(*command, env={"SGLANG_TOOL_STRICT_LEVEL": "2"})
+    words = {"enum": ["the old mill by the river, past the second bridge on the left"]}
+    schema = SMALL | {"properties": {"city": words}}
+    response = {"input": ASKED, "max_output_tokens": 200, "tool_choice": "required"}
+    response["tools"] = [{"type": "function", "name": "weather", "parameters": schema}]
+    message = {"messages": ASKED, "max_tokens": 200, "tool_choice": {"type": "any"}}
+    message["tools"] = [{"name": "weather", "input_schema": schema}]
+    cases = {
+        "/v1/responses": (COMMON | response, through_openai, b"function_call_arguments.delta"),
+        "/v1/messages": (COMMON | message, through_anthropic, b"input_json_delta"),
+    }
+    worker.wait_for_role("active")
+    unbroken = {route: check_cuts(worker, route, *case[:2]) for route, case in cases.items()}
+    lines = {route: [] for route in cases}
+
+    def read(route):
+        with request(worker.url + route, cases[route][0] | {"stream": True}, AUTH) as reply:
+            for line in lines_of(reply):
+                lines[route].append(line)
+
+    def pieces(route):
+        return sum(line.startswith(b"data") and cases[route][2] in line for line in lines[route])
+
+    worker.armed()
+    with worker.slowed(), ThreadPoolExecutor() as pool:
+        reading = pool.map(read, cases)
+        wait_for(lambda: min(map(pieces, cases)) >= 2, "both calls' arguments", 120)
+        at_the_kill = {route: pieces(route) for route in cases}
+        worker.kill()
+        list(reading)
+    assert worker.metrics()[CONTINUED] == 2
+    for route, (_, accumulate, _) in cases.items():
+        data = b"\n".join(lines[route])
+        outline(data)
+        assert pieces(route) > at_the_kill[route] + 2
+        assert without_ids(final(data, accumulate)) == without_ids(json.dumps(unbroken[route]))
+    assert unbroken["/v1/messages"]["content"][0]["input"] == {"city": words["enum"][0]}
