@@ -5,7 +5,7 @@ import asyncio
 from shadow_core.base import asgi
 from shadow_core.base.asgi import Receive, Scope, Send
 from shadow_core.base.settings import Listen
-from shadow_core.gateway import failures, metrics
+from shadow_core.gateway import failures, health, metrics
 from shadow_core.gateway.budget import Budget
 from shadow_core.gateway.exchange import Exchange
 from shadow_core.gateway.quarantine import Quarantine
@@ -29,6 +29,7 @@ class Gateway:
         self.quarantine, self._budget = Quarantine(switch), Budget()
         self.exchanges: set[Exchange] = set()
         self._metrics = metrics.Metrics(switch, self.quarantine, self.exchanges)
+        self._health = health.Health(switch)
         self._open_requests = 0
 
     @property
@@ -41,6 +42,8 @@ class Gateway:
         route = asgi.route_of(head.path, self.engine_settings.root_path)
         if (head.type, head.method) == ("http", "GET") and route in metrics.ROUTES:
             return await self._metrics.serve(head, send)
+        if (head.type, head.method) == ("http", "GET") and route in health.ROUTES:
+            return await self._health.serve(head, route, send)
         request: Exchange | Relay
         if head.type == "http":
             request = Exchange(head, self._switch, self.quarantine, self._budget)

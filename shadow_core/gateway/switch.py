@@ -1,6 +1,7 @@
 """Which engine gets requests, and the wait when none does."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -77,12 +78,30 @@ class Switch:
         self.draining = self.closed = False
         self.has_engine = asyncio.Event()  # an engine has been active
         self.counts: Counter[str] = Counter()  # for the metrics
+        self._has_served = self.roster.history.revision > 0
+        self._unserved_since: float | None = time.monotonic()
 
     def ready(self) -> Upstream | None:
         """The engine to use at once."""
         draining = self._leaving is not None and self._leaving.how == "drain"
         usable = self._active is not None and self._active.connected and not self.is_judging
         return self._active if usable and not draining and not self._released else None
+
+    def outage(self) -> Failure | None:
+        """Why the worker is unhealthy. A takeover is no outage until it outlasts the hold."""
+        if self.draining or self.closed or (self._is_last_leaving and not self.ready()):
+            return unavailable("the worker is stopping")
+        if not self._has_served:
+            return unavailable("the worker is starting")
+        since = self._unserved_since
+        if since is not None and time.monotonic() - since >= self._hold_timeout:
+            return unavailable(f"no engine has served for {self._hold_timeout:g} s")
+        return None
+
+    @property
+    def _is_last_leaving(self) -> bool:
+        is_last = len(self.roster.engines) == 1 and not self._supervised
+        return self._leaving is not None and is_last
 
     @property
     def is_judging(self) -> bool:
@@ -108,8 +127,7 @@ class Switch:
         if (upstream := self.ready()) is None:
             if self.state is None and not self.roster.history.revision:
                 return passenger.fail(unavailable("the worker is starting"))
-            is_last = len(self.roster.engines) == 1 and not self._supervised
-            if self._leaving is not None and is_last:
+            if self._is_last_leaving:
                 return passenger.fail(unavailable("the worker is stopping"))
             if len(self.held) >= MAX_HELD:
                 message = f"no engine is serving, and {MAX_HELD} requests are already held"
@@ -155,6 +173,13 @@ class Switch:
             self._active = None
             self._stranded |= upstream.passengers
             self._unjudged = self._unjudged or upstream
+            self._time_outage()
+
+    def _time_outage(self) -> None:
+        if self.ready():
+            self._has_served, self._unserved_since = True, None
+        elif self._unserved_since is None:
+            self._unserved_since = time.monotonic()
 
     def _judge(self, ending: Ending | None) -> None:
         if (upstream := self._unjudged) is not None:
@@ -204,6 +229,7 @@ class Switch:
                 background(self._release(newest.id, newest.leaving))
         if self.is_judging and self._active is not None and self._active.connected:
             asyncio.get_running_loop().call_soon(self._judge_now)
+        self._time_outage()
         if upstream := self.ready():
             for passenger in sorted(self.held, key=lambda passenger: passenger.urgency):
                 self._board(passenger, upstream)
