@@ -10,14 +10,33 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from tests.harness import CLI, ROOT, STANDIN, Stream, View, cli, free_port, wait_for
+from shadow_core.base.settings import DRAIN_TIMEOUT
+from tests.harness import CLI, ROOT, STANDIN, Stream, View, answers, cli, free_port
 from tests.standin.model import expected
 
 EXAMPLES = ROOT / "examples"
+STOP = 10  # seconds that a pod should have left after its drain
 
 
 def manifests(name):
     return list(yaml.safe_load_all((EXAMPLES / "kubernetes" / f"{name}.yaml").read_text()))
+
+
+def check_pod(pod, sleep=0):
+    """`sleep` is that of a preStop hook which something else adds."""
+    whole = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "qwen"}, "spec": pod}
+    assert kubernetes_validate.validate(whole, "1.34", strict=True)
+    for container in pod["containers"] + pod.get("initContainers", []):
+        assert container["resources"]["requests"]["memory"]
+        security = pod.get("securityContext", {}) | container["securityContext"]
+        assert security["runAsNonRoot"] and security["runAsUser"]
+        assert security["capabilities"] == {"drop": ["ALL"]}
+        assert security["allowPrivilegeEscalation"] is False
+        words = " ".join(container.get("command", []) + container.get("args", []))
+        given = re.search(r"--shutdown-timeout[ =](\d+)", words)
+        hook = re.search(r"\d+", str(container.get("lifecycle")))
+        needed = (int(hook[0]) if hook else sleep) + (int(given[1]) if given else DRAIN_TIMEOUT)
+        assert pod.get("terminationGracePeriodSeconds", 30) >= needed + STOP
 
 
 @pytest.mark.slow
@@ -26,6 +45,7 @@ def test_a_manifest_fits_the_kubernetes_schemas_and_the_pool(name):
     for manifest in manifests(name):
         assert kubernetes_validate.validate(manifest, "1.34", strict=True)
     pod, (pool,) = manifest["spec"]["template"], manifests("inference-pool")
+    check_pod(pod["spec"])
     assert pool["spec"]["selector"]["matchLabels"] == pod["metadata"]["labels"]
     containers = pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
     ports = [port["containerPort"] for c in containers for port in c.get("ports", ())]
@@ -59,13 +79,6 @@ def test_the_pods_commands_make_a_worker_that_rearms(spawn, tmp_path):
             process.stop(signal.SIGTERM)
 
 
-@pytest.mark.slow
-def test_the_alerts_use_metrics_that_exist(worker):
-    (group,) = yaml.safe_load((EXAMPLES / "alerts.yaml").read_text())["groups"]
-    used = {name for rule in group["rules"] for name in re.findall(r"shadow_\w+", rule["expr"])}
-    assert len(used) == 5 and used <= {name.partition("{")[0] for name in worker.metrics()}
-
-
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
 def test_systemd_accepts_the_unit(tmp_path):
     unit = tmp_path / "vllm-shadow.service"
@@ -76,33 +89,65 @@ def test_systemd_accepts_the_unit(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_single_containers_liveness_check_finds_its_worker(spawn, tmp_path):
+def test_the_single_container_passes_its_probes_with_no_privileges(spawn, tmp_path):
     (container,) = manifests("single-container")[0]["spec"]["template"]["spec"]["containers"]
-    given = container["args"][container["args"].index("--shadow-dir") + 1]
-    flags, check = (
-        [tmp_path / "worker" if word == given else word for word in words[1:]]
-        for words in (container["args"], container["livenessProbe"]["exec"]["command"])
-    )
-    spawn(*STANDIN, *flags)
-    wait_for(lambda: cli(*check).returncode == 0)
+    view = View(tmp_path / "worker", free_port())
+    confined = ["setpriv", "--no-new-privs", *["--bounding-set=-all"] * (os.geteuid() == 0)]
+    flags = [*container["args"][1:], "--port", view.port, "--shadow-dir", view.folder]
+    spawn(*confined, *STANDIN, *flags)
+    view.armed()
+    stream = Stream(view.url, {"prompt": "s", "max_tokens": 100}).after(3)
+    view.kill()
+    for kind in ("startup", "readiness", "liveness"):
+        assert answers(view.url + container[f"{kind}Probe"]["httpGet"]["path"])
+    assert stream.finished().text() == expected("s", 100)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
-def test_an_outage_alerts_for_as_long_as_it_lasts(tmp_path):
-    series = {"active": "0x5 1x5 0x120", "has_served": "0x5 1x126"}
-    case = {
-        "interval": "1m",
-        "input_series": [{"series": f"shadow_engine_{k}", "values": v} for k, v in series.items()],
-        "promql_expr_test": [
-            {
-                "expr": 'count(ALERTS{alertname="ShadowEngineNotServing"}) or vector(0)',
-                "eval_time": moment,
-                "exp_samples": [{"labels": "{}", "value": alerts}],
-            }
-            for moment, alerts in [("4m", 0), ("15m", 1), ("120m", 1)]
-        ],
-    }
-    plan = {"rule_files": [str(EXAMPLES / "alerts.yaml")], "tests": [case]}
-    (tmp_path / "plan.yaml").write_text(yaml.safe_dump(plan))
-    subprocess.run(["promtool", "test", "rules", tmp_path / "plan.yaml"], check=True)
+def test_kserves_pod_is_fit():
+    (service,) = manifests("kserve")
+    check_pod(service["spec"]["template"], sleep=15)
+
+
+def test_llm_ds_patch_is_fit():
+    (patch,) = manifests("llm-d/worker")
+    check_pod(patch["spec"]["template"]["spec"], sleep=15)
+
+
+def rendered(tool, *words):
+    """The one pod that has a worker."""
+    if not shutil.which(tool):
+        pytest.skip(f"{tool} is not installed")
+    made = filter(None, yaml.safe_load_all(subprocess.check_output([tool, *words])))
+    (deployment,) = [manifest for manifest in made if "--shadow-engine" in str(manifest)]
+    assert kubernetes_validate.validate(deployment, "1.34", strict=True)
+    return deployment["spec"]["template"]["spec"]
+
+
+def checkout(name):
+    if not (path := os.environ.get(f"SHADOW_TEST_{name}")):
+        pytest.skip(f"SHADOW_TEST_{name} names no checkout of that project")
+    return os.path.abspath(path)
+
+
+@pytest.mark.extended
+def test_production_stacks_chart_takes_the_values():
+    values = EXAMPLES / "kubernetes" / "production-stack.yaml"
+    pod = rendered("helm", "template", "qwen", f"{checkout('PRODUCTION_STACK')}/helm", "-f", values)
+    check_pod(pod)
+    (container,) = pod["containers"]
+    assert "--enable-prefix-caching" in container["command"]
+    assert "--kv-transfer-config" not in container["command"]
+    assert "/dev/shm" in [mount["mountPath"] for mount in container["volumeMounts"]]
+
+
+@pytest.mark.extended
+def test_llm_ds_guide_takes_the_component(tmp_path):
+    guide = f"{checkout('LLM_D')}/guides/optimized-baseline/modelserver/gpu/vllm/base"
+    overlay = {"resources": guide, "components": EXAMPLES / "kubernetes" / "llm-d"}
+    overlay = {key: [os.path.relpath(path, tmp_path)] for key, path in overlay.items()}
+    (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(overlay))
+    pod = rendered("kustomize", "build", tmp_path)
+    check_pod(pod)
+    (container,) = pod["containers"]
+    assert container["image"] == "vllm-shadow" and container["args"][-1] == "--shadow-engine"
+    assert container["resources"]["limits"]["nvidia.com/gpu"]

@@ -1,5 +1,5 @@
-# Selects the pods of either manifest beside this one. Only the gateway's port is listed: it stays
-# up through a takeover, and serves the active engine's /metrics to the endpoint picker.
+# Selects the pods of single-container.yaml or joined-pod.yaml. Only the gateway's port is listed:
+# it stays up through a takeover, and serves the active engine's /metrics to the endpoint picker.
 apiVersion: inference.networking.k8s.io/v1
 kind: InferencePool
 metadata:

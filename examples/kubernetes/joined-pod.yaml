@@ -24,7 +24,8 @@ spec:
     metadata:
       labels: {app: qwen}
     spec:
-      terminationGracePeriodSeconds: 60
+      # The sleep, a drain of up to 30 for the engines and then for the gateway, and the stops.
+      terminationGracePeriodSeconds: 90
       resourceClaims:
         - {name: gpu, resourceClaimTemplateName: one-gpu}
       initContainers: # sidecars: they start before the engines, and stop after them
@@ -32,12 +33,19 @@ spec:
           image: vllm-shadow
           restartPolicy: Always
           command: [shadow-engine, gms, --dir, /run/shadow/worker]
-          resources: &gpu
+          resources:
+            requests: {cpu: 100m, memory: 512Mi}
             claims: [{name: gpu}]
+          securityContext: &unprivileged # one user for all, since the folder is private to it
+            runAsNonRoot: true
+            runAsUser: 1000
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
           volumeMounts: &mounts
             - {name: shadow, mountPath: /run/shadow}
             - {name: shm, mountPath: /dev/shm}
-            - {name: cache, mountPath: /root/.cache}
+            - {name: home, mountPath: /home/vllm}
           livenessProbe:
             exec:
               command: [shadow-engine, check, gms, --dir, /run/shadow/worker]
@@ -48,6 +56,9 @@ spec:
           command: [shadow-engine, gateway, --dir, /run/shadow/worker, --port, "8000"]
           ports:
             - {name: http, containerPort: 8000}
+          resources:
+            requests: {cpu: 1, memory: 1Gi} # open requests may take up to 4 GiB
+          securityContext: *unprivileged
           volumeMounts: *mounts
           livenessProbe:
             exec:
@@ -72,7 +83,16 @@ spec:
               while true; do "$@" & wait; sleep 1 & wait; done
             - engine
           args: &engine [vllm, serve, Qwen/Qwen3-8B, --shadow-join, --shadow-dir, /run/shadow/worker]
-          resources: *gpu
+          env: &user
+            - {name: HOME, value: /home/vllm}
+            - {name: USER, value: vllm} # torch wants a name, and the user id may have none
+          resources: &one-engine
+            requests: {cpu: 2, memory: 16Gi}
+            claims: [{name: gpu}]
+          securityContext: *unprivileged
+          lifecycle: &unhurried
+            preStop: # a drain refuses new requests, so let the Service forget the pod first
+              sleep: {seconds: 10}
           volumeMounts: *mounts
           livenessProbe: &alive
             exec:
@@ -83,7 +103,10 @@ spec:
           image: vllm-shadow
           command: *restarting
           args: *engine
-          resources: *gpu
+          env: *user
+          resources: *one-engine
+          securityContext: *unprivileged
+          lifecycle: *unhurried
           volumeMounts: *mounts
           livenessProbe: *alive
       volumes:
@@ -91,5 +114,5 @@ spec:
           emptyDir: {medium: Memory}
         - name: shm
           emptyDir: {medium: Memory}
-        - name: cache # one download of the model, and one compilation
+        - name: home # one download of the model, and one compilation
           emptyDir: {}
