@@ -12,11 +12,14 @@ TEST := test-vllm test-sglang test-rest test-keeper test-supervisor
 OTHER_VERSIONS := vllm-oldest sglang-newest vllm-newest
 EXTENDED := extended-vllm extended-sglang $(OTHER_VERSIONS:%=extended-%) extended-standin
 
-.PHONY: demo test extended quick lint $(TEST) $(EXTENDED)
+.PHONY: demo dist test extended quick lint $(TEST) $(EXTENDED)
 .PRECIOUS: .venvs/%/.installed
 
 demo: $(call installed,$(DEMO_ENGINE))
 	.venvs/$(DEMO_ENGINE)/bin/python examples/demo.py '$(MODEL)'
+
+dist: $(DEV)
+	UV_SYSTEM_CERTS=1 $(BIN)/uv build -q --python .venvs/dev
 
 test:
 	$(SIDE_BY_SIDE) --jobs=4 $(TEST)
@@ -36,7 +39,7 @@ test-sglang: $(call installed,sglang)
 extended:
 	$(SIDE_BY_SIDE) --jobs=3 $(EXTENDED)
 
-extended-standin: $(call installed,routers)
+extended-standin: $(call installed,routers prometheus)
 	$(BIN)/pytest -m 'extended and not engine'
 
 extended-vllm: $(call installed,vllm)
@@ -62,6 +65,9 @@ $(DEV): pyproject.toml
 	$(BIN)/pip install -q uv
 	UV_SYSTEM_CERTS=1 $(BIN)/uv pip install -q --python .venvs/dev -e . --group dev
 	touch $@
+
+.venvs/prometheus/.installed: scripts/install-prometheus
+	scripts/install-prometheus
 
 .venvs/%/.installed: scripts/install-engine $(DEV)
 	scripts/install-engine $*
