@@ -1,12 +1,17 @@
 """What a kubelet or a router sees of a worker."""
 
+import asyncio
 import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
+from shadow_core.gateway import health
+from shadow_core.protocol.engine_client import Response
+from shadow_core.protocol.tunnel import RequestHead
 from tests.harness import Stream, request, wait_for
 from tests.standin.model import expected
 
@@ -58,3 +63,27 @@ def test_probes_pass_through_a_hang_and_a_death_and_fail_in_a_drain(standin):
     worker.process.terminate()
     wait_for(lambda: probe(worker) == 503)
     assert stream.finished().text() == expected("s", 300)
+
+
+def test_an_engine_that_says_it_is_unwell_is_believed_however_late(monkeypatch):
+    """As SGLang does, after 20 s with no token."""
+    monkeypatch.setitem(health.ROUTES, "/health", 0.02)
+    statuses, said = [503, 503, 200, 503], []
+
+    async def fetch(head):
+        await asyncio.sleep(health.ROUTES["/health"] + 0.05)
+        return Response(statuses.pop(0))
+
+    async def send(event):
+        said.extend([event["status"]] if "status" in event else [])
+
+    async def probe_four_times():
+        upstream = SimpleNamespace(client=SimpleNamespace(fetch=fetch))
+        routes = health.Health(SimpleNamespace(ready=lambda: upstream, outage=lambda: None))
+        for left in (3, 2, 1, 0):
+            await routes.serve(RequestHead(), "/health", send)
+            while len(statuses) > left:
+                await asyncio.sleep(0.01)
+
+    asyncio.run(probe_four_times())
+    assert said == [200, 503, 200, 200]
