@@ -1,19 +1,26 @@
-"""Whether this machine and its engines can run a shadow, found out by trying."""
+"""Whether this machine and its engines, or one command, can run a shadow."""
 
 import argparse
 import asyncio
 import functools
 import importlib
 import importlib.metadata
+import importlib.util
+import json
 import os
 import pkgutil
 import signal
 import sys
 from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
 
 from shadow_core.base.allocator import check_allocator
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.processes import Child, module_command
+from shadow_core.cli import verdict
+from shadow_core.cli.interpreter import invocation_of
 from shadow_core.pages.backend import HOST, PAGE
 from shadow_core.pages.devices import open_backend
 
@@ -45,11 +52,17 @@ async def _memory(device: str) -> str:
     return f"{device} can share pages" + " (no GPU is visible: CPU engines only)" * (device == HOST)
 
 
-async def _engine(plugin: str) -> str:
+async def _ask_engine(
+    python: list[str], plugin: str, *words: str, env: dict[str, str] | None = None
+) -> str:
     """In a process of its own, since engines print, crash and disagree when imported."""
-    process = await asyncio.create_subprocess_exec(
-        *module_command("shadow_core.in_engine.check", f"{PLUGINS}.{plugin}"), stdout=-1, stderr=-2
-    )
+    module = module_command("shadow_core.in_engine.check", f"{PLUGINS}.{plugin}", *words)[1:]
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *python, *module, stdout=-1, stderr=-2, env=env
+        )
+    except OSError as error:
+        raise ShadowError(f"{python[0]} cannot be run: {error.strerror}") from None
     output = (await process.communicate())[0].decode(errors="replace").strip().splitlines()
     verdicts = [line.removeprefix("verdict: ") for line in output if line.startswith("verdict: ")]
     if process.returncode or not verdicts:
@@ -57,28 +70,75 @@ async def _engine(plugin: str) -> str:
     return verdicts[-1]
 
 
+def _plugins() -> list[str]:
+    folders = importlib.import_module(PLUGINS).__path__
+    return [module.name for module in pkgutil.iter_modules(folders)]
+
+
 def _is_installed(plugin: str) -> bool:
     name = importlib.import_module(f"{PLUGINS}.{plugin}").DISTRIBUTION
     return any(importlib.metadata.distributions(name=name))
 
 
-async def run(_: argparse.Namespace) -> int:
+async def _no_engine() -> str:
+    raise ShadowError(f"none of {', '.join(_plugins())} is installed for {sys.executable}")
+
+
+def _show(mark: str, topic: str, text: str) -> None:
+    print(f"{mark:5} {topic:10} {text}", flush=True)
+
+
+async def _try_machine(as_json: bool) -> bool:
     from shadow_core.pages.cuda import visible_gpus
 
     checks: list[tuple[str, Callable[[], Awaitable[str]]]]
     checks = [("kernel", _kernel), ("allocator", _allocator)]
     checks += [("memory", functools.partial(_memory, gpu)) for gpu in visible_gpus() or [HOST]]
-    folders = importlib.import_module(PLUGINS).__path__
-    plugins = [module.name for module in pkgutil.iter_modules(folders)]
-    engines = list(filter(_is_installed, plugins))
-    checks += [(plugin, functools.partial(_engine, plugin)) for plugin in engines]
-    failed = not engines
+    checks += [
+        (plugin, functools.partial(_ask_engine, [sys.executable], plugin))
+        for plugin in filter(_is_installed, _plugins())
+    ] or [("engine", _no_engine)]
+    results = []
     for name, check in checks:
         try:
-            print(f"ok    {name:10} {await check()}", flush=True)
+            ok, text = True, await check()
         except ShadowError as error:
-            print(f"FAIL  {name:10} {error}", flush=True)
-            failed = True
-    if not engines:
-        print(f"FAIL  {'engine':10} none of {', '.join(plugins)} is installed for {sys.executable}")
-    return int(failed)
+            ok, text = False, str(error)
+        results.append({"name": name, "ok": ok, "text": text})
+        if not as_json:
+            _show("ok" if ok else "FAIL", name, text)
+    if as_json:
+        print(json.dumps({"checks": results}, indent=2))
+    return all(result["ok"] for result in results)
+
+
+async def _judge(command: list[str]) -> dict[str, Any]:
+    python, words, env = invocation_of(command)
+    known = []
+    for plugin in _plugins():
+        if importlib.util.find_spec(name := f"{PLUGINS}.{plugin}.preview") is None:
+            continue
+        preview = importlib.import_module(name)
+        known += preview.STARTS
+        for start in map(str.split, preview.STARTS):
+            if words[: len(start)] == start:
+                try:
+                    said = await _ask_engine(python, plugin, "--", *words[len(start) :], env=env)
+                    reading = msgspec.json.decode(said, type=verdict.Reading)
+                except (ShadowError, msgspec.DecodeError) as error:
+                    needs = f"{plugin} and this shadow-engine"
+                    raise ShadowError(f"does {' '.join(python)} have {needs}? {error}") from None
+                return verdict.judge(reading, preview.FAMILIES, preview.COST)
+    raise ShadowError(f"doctor can judge only commands that begin: {', '.join(known)}")
+
+
+async def run(args: argparse.Namespace) -> int:
+    if not args.words:
+        return int(not await _try_machine(args.json))
+    found = await _judge(args.words)
+    if args.json:
+        print(json.dumps(found, indent=2))
+    else:
+        for line in verdict.lines(found):
+            _show(*line)
+    return int(not found["accepted"])

@@ -67,7 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--streams", type=_count, default=4, help="Streams in flight at the kill. Default: 4.")
     add("--json", action="store_true")
-    command("doctor", doctor.run, "Whether this machine and its engines can run a shadow.")
+    add = command("doctor", doctor.run, "Whether this machine, or a command, can run a shadow.")
+    add("--json", action="store_true")
+    add("words", nargs="*", metavar="-- COMMAND", help="An engine's command, which is not run.")
     add = command("gms", _gms, "Hold the pages of a joined worker.", needs_dir=True)
     add(
         "--device",

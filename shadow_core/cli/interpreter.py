@@ -1,0 +1,41 @@
+"""Which Python an engine's command would run in, which need not be ours."""
+
+import itertools
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from shadow_core.base.errors import ShadowError
+
+_PYTHON = re.compile(r"python[\d.]*")
+
+
+class Invocation(NamedTuple):
+    python: list[str]
+    words: list[str]  # the first is the program's bare name, or `python`
+    env: dict[str, str]
+
+
+def _python_of(script: Path) -> list[str]:
+    with script.open(errors="replace") as file:
+        first = file.readline(4096)
+    if first.startswith("#!") and "python" in first:
+        return first[2:].split()
+    beside = script.resolve().with_name("python")  # installers wrap long paths in a shell script
+    return [str(beside) if beside.exists() else sys.executable]
+
+
+def invocation_of(command: list[str]) -> Invocation:
+    """As in a shell, it may begin with `NAME=value`."""
+    command = command[command[:1] == ["env"] :]
+    given = list(itertools.takewhile(re.compile(r"\w+=").match, command))
+    env = os.environ | dict(word.split("=", 1) for word in given)
+    program, *rest = command[len(given) :] or [""]
+    if (path := shutil.which(program, path=env.get("PATH"))) is None:
+        raise ShadowError(f"the program {program!r} was not found")
+    if _PYTHON.fullmatch(name := Path(path).name):
+        return Invocation([path], ["python", *itertools.dropwhile("-u".__eq__, rest)], env)
+    return Invocation(_python_of(Path(path)), [name, *rest], env)

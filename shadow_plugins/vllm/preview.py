@@ -1,0 +1,45 @@
+"""What `doctor` can tell of a `vllm serve` command without running it."""
+
+import argparse
+from typing import Any
+
+from shadow_plugins.vllm import command
+
+STARTS = ("vllm serve",)
+# What `worker._unkeepable` will make of each family of models. Any other keeps its cache.
+FAMILIES = {
+    "recurrent state": "cold",
+    "chunked attention": "cold",
+    "cross-attention": "cold",
+    "layers of different cache sizes": "cold",
+    "sparse attention": "unknown",
+}
+COST = {
+    "gpu_bytes": int(2.68 * 2**30),
+    "kv_share": 1 - 795_136 / 818_048,
+    "spare_host_bytes": int(1.44 * 2**30),
+    "measured_with": "vLLM 0.26 and an 8B model on one H200",
+}
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    from vllm.entrypoints.cli import serve
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser(prog="vllm")
+    serve.ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+    args: argparse.Namespace = parser.parse_args(["serve", *words])
+    serve.validate_parsed_serve_args(args)  # not `validate`, whose hook would start the worker
+    return args
+
+
+def describe(args: argparse.Namespace) -> dict[str, Any]:
+    is_off = args.enable_prefix_caching is False
+    return {
+        "unsupported": command.unsupported(args),
+        "listen": command.listen_of(args),
+        "model": args.hf_config_path or args.model_tag or args.model,
+        "revision": args.revision,
+        "overrides": args.hf_overrides,
+        "cache": ("off", "prefix caching is turned off") if is_off else None,
+    }

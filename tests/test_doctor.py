@@ -1,0 +1,99 @@
+"""`doctor -- COMMAND`: what it says of a command that it does not run."""
+
+import json
+import sys
+
+import pytest
+
+from shadow_core.cli.verdict import Reading, judge, lines
+from shadow_plugins.sglang import preview as sglang
+from shadow_plugins.vllm import preview as vllm
+from tests.harness import cli, program
+
+DENSE = {"model_type": "qwen2", "sliding_window": 4096, "use_sliding_window": False}
+HYBRID = {"text_config": {"layer_types": ["linear_attention", "full_attention"]}}
+
+
+@pytest.mark.parametrize(
+    ("config", "on_vllm", "on_sglang"),
+    [
+        (DENSE, "kept", "kept"),
+        ({"sliding_window": 128, "layer_types": ["sliding_attention"]}, "kept", "unknown"),
+        ({"kv_lora_rank": 512}, "kept", "unknown"),
+        (HYBRID, "cold", "refused"),
+        ({"mamba_d_state": 128}, "cold", "refused"),
+        ({"attn_type_list": [1, 1]}, "kept", "kept"),
+        ({"text_config": {"attention_chunk_size": 8192}}, "cold", "cold"),
+        ({"head_dim": 256, "global_head_dim": 512, "sliding_window": 512}, "cold", "cold"),
+        ({"per_layer_config": {"5": {"head_dim": 512}}}, "cold", "cold"),
+        ("it cannot be read", "unknown", "unknown"),
+    ],
+)
+def test_a_model_is_judged_by_its_config(config, on_vllm, on_sglang):
+    for preview, fate in ((vllm, on_vllm), (sglang, on_sglang)):
+        verdict = judge(Reading("engine", None, [], config=config), preview.FAMILIES, preview.COST)
+        assert (verdict["cache"] if verdict["accepted"] else "refused") == fate
+        assert ("FAIL" in [mark for mark, *_ in lines(verdict)]) == (fate == "refused")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        (["no-such-program"], "was not found"),
+        (["touch", "ran"], "only commands that begin"),
+        ([sys.executable, "-m", "sglang.launch_server"], "have sglang and this shadow-engine?"),
+    ],
+)
+def test_a_command_that_cannot_be_judged(command, said):
+    result = cli("doctor", "--json", "--", *command)
+    assert (result.returncode, result.stdout) == (2, "") and said in result.stderr
+
+
+def doctor(*command):
+    result = cli("doctor", "--json", "--", *command)
+    verdict = json.loads(result.stdout or pytest.fail(result.stderr))
+    assert result.returncode == (not verdict["accepted"])
+    return verdict
+
+
+def start(venv):
+    return [program(venv, venv.partition("-")[0]), "serve"]
+
+
+@pytest.fixture
+def model(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DENSE))
+    return tmp_path
+
+
+@pytest.mark.engine
+@pytest.mark.extended
+@pytest.mark.parametrize("venv", ["vllm-oldest", "sglang-newest"])
+def test_every_refusal_is_named_at_once(venv, model):
+    (model / "options.yaml").write_text("cpu-offload-gb: 4")
+    options = ["--config", model / "options.yaml", "--pipeline-parallel-size", 2]
+    options += ["--shadow-engine", "--shadow-hang-timeout", 0.1, "--ssl-certfile", "missing.pem"]
+    verdict = doctor("PYTORCH_ALLOC_CONF=expandable_segments:True", *start(venv), model, *options)
+    names = ["--cpu-offload-gb", "-size above 1", "-hang-timeout", "missing.pem", "expandable"]
+    for name, refusal in zip(names, verdict["refused"], strict=True):
+        assert name in refusal
+    assert verdict["cache"] == "kept"
+
+
+@pytest.mark.engine
+@pytest.mark.extended
+@pytest.mark.parametrize("venv", ["vllm", "sglang"])
+def test_a_sound_command_is_accepted_and_not_run(venv, model):
+    folder = model / "worker"
+    ours = ["--shadow-engine", "--shadow-dir", folder, "--shadow-kv=deferred", "--shadow-no-spare"]
+    verdict = doctor(*start(venv), model, *ours)
+    assert verdict["accepted"] and verdict["cache"] == "cold" and not folder.exists()
+    assert verdict["cost"]["gpu_bytes"] and verdict["cost"]["spare_host_bytes"] == 0
+
+
+@pytest.mark.engine
+@pytest.mark.extended
+def test_what_sglang_cannot_parse_is_refused(model):
+    verdict = doctor(*start("sglang"), model, "--no-such-option")
+    assert not verdict["parsed"] and "--no-such-option" in verdict["refused"][0]
