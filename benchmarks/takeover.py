@@ -40,6 +40,7 @@ from shadow_core.cli.load import Stream
 
 COUNTS = ("failovers", "dropped_blocks")
 FAULTS = ("raise", "assert", "segfault", "spin", "flip-raise", "fill-raise", "request")
+CLOCK = "--query-gpu=clocks.sm,clocks.max.sm,clocks_event_reasons.active"
 SILENT = 2.0  # seconds before the kill
 
 
@@ -167,7 +168,7 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
             result["kills"].append(
                 done := await kill(server, folder, streams, load, fault or "kill")
             )
-            done["load"] = name
+            done["load"], done["gpu_clock"] = name, nvidia_smi(CLOCK)
             yield f"kill {number}"
             if number < len(args.kills):
                 done |= await rearming(server, folder)

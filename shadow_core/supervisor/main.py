@@ -204,6 +204,7 @@ class Supervisor:
 
 def _clear(folder: Folder) -> None:
     """Remove what an earlier run left, and nothing that we did not make."""
+    folder.remove_responses()
     for home in folder.engines.glob("*engine-*"):
         remove_home(home)
     ours = ["gms-*.held", "gms-*.sock", "gateway.sock", "supervisor.sock"]

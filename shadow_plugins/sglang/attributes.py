@@ -62,20 +62,24 @@ ATTRIBUTES = {
     f"{_CACHE}.base_prefix_cache:": "EvictParams InsertParams MatchPrefixParams",
     f"{_CACHE}.base_prefix_cache:EvictParams": "num_tokens",
     f"{_CACHE}.base_prefix_cache:IncLockRefResult": "to_dec_params",
-    f"{_CACHE}.base_prefix_cache:MatchResult": "device_indices last_device_node",
+    f"{_CACHE}.base_prefix_cache:MatchResult": "device_indices<1 last_device_node",
     f"{_CACHE}.base_prefix_cache:InsertParams": "key prev_prefix_len value",
     f"{_CACHE}.base_prefix_cache:InsertResult": "last_device_node prefix_len",
     f"{_CACHE}.memory_pool:ReqToTokenPool": "req_to_token",
     f"{_CACHE}.radix_cache:": "RadixKey",
     f"{_CACHE}.radix_cache:RadixCache": _TREE,
-    f"{_CACHE}.unified_radix_cache:UnifiedRadixCache": f"{_TREE} components",
+    f"{_CACHE}.unified_radix_cache:UnifiedRadixCache": f"{_TREE} components path_device_indices>=1",
     # The model runner.
     f"{_MANAGERS}.tp_worker:TpModelWorker": "model_runner",
     f"{_SRT}.model_executor.model_runner:ModelRunner": "attn_backend",
     f"{_CACHE}.memory_pool:MHATokenToKVPool": "k_buffer v_buffer",
     f"{_CACHE}.memory_pool:MLATokenToKVPool": "kv_buffer",
     f"{_SRT}.configs.model_config:ModelConfig": "hf_config is_multimodal model_path quantization",
-    f"{_SRT}.entrypoints.openai.serving_responses:OpenAIServingResponses": "tool_server",
+    f"{_SRT}.entrypoints.openai.serving_responses:OpenAIServingResponses": """
+        background_tasks call_store? cancel_responses create_responses msg_store response_store
+        response_store_lock retrieve_responses tool_server""",
+    f"{_SRT}.entrypoints.openai.protocol:ResponsesRequest": "background request_id stream",
+    f"{_SRT}.entrypoints.openai.protocol:ResponsesResponse": "created_at error status",
     "transformers:PretrainedConfig": "_commit_hash?",
     f"{_SRT}.model_executor.model_runner:ModelRunner.__init__": """
         gpu_id is_draft_worker mem_fraction_static model_config server_args""",

@@ -11,6 +11,7 @@ import numpy as np
 
 from shadow_core.journal.rows import Mask, Units
 from shadow_core.journal.token_slots import Leaf, Prefix, TokenSlots
+from shadow_plugins.sglang import versions
 
 
 class _Planted(NamedTuple):
@@ -62,7 +63,7 @@ class ParkedTree:
         node, slots = result.last_device_node, prefix.slots
         if result.prefix_len or node is None:
             found = self._tree.match_prefix(MatchPrefixParams(key=key))
-            node, slots = found.last_device_node, found.device_indices.cpu().numpy()
+            node, slots = found.last_device_node, versions.slots_of(self._tree, found).cpu().numpy()
         lock = self._tree.inc_lock_ref(node).to_dec_params()
         return _Planted(node, lock, slots, not np.array_equal(slots, prefix.slots))
 

@@ -52,6 +52,13 @@ def is_plain_tree(tree: Any) -> bool:
     return known and len(getattr(tree, "components", ())) <= 1
 
 
+def slots_of(tree: Any, match: Any) -> Any:
+    """Those of a prefix that the tree has matched. 1.0 gathers them only when asked."""
+    if hasattr(match, "device_indices"):
+        return match.device_indices
+    return tree.path_device_indices(match.last_device_node)
+
+
 def attends_ahead(request: Any) -> bool:
     return bool(getattr(request, "bidir_prefix_len", -1) >= 0)
 

@@ -8,7 +8,6 @@ import subprocess
 import psutil
 import pytest
 
-from shadow_core.keeper.fence import SUSPICION_WINDOW
 from tests.harness import CLI, STANDIN, Stream, View, answers, cli, free_port, is_alive, wait_for
 from tests.standin.model import expected
 
@@ -63,9 +62,7 @@ def test_containers_started_at_once_take_over_from_each_other(spawn, tmp_path):
         engines.append(pod.start("engine"))
         assert pod.passes("ready")
     first, second = pod.status()["last_failovers"]
-    assert first["cache"] == "kept"
-    if abs(late := second["time"] - first["time"] - SUSPICION_WINDOW) > 0.5:
-        assert second["cache"] == ("kept" if late > 0 else "cold")
+    assert first["cache"] == second["cache"] == "kept"
 
 
 def test_parts_may_come_in_any_order_and_go_one_by_one(pod):

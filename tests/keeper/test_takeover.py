@@ -199,7 +199,7 @@ def test_without_a_shadow_requests_are_held_and_then_refused(standin, tmp_path):
 
     os.kill(worker.engine("active")["pid"], signal.SIGKILL)
     wait_for(lambda: not worker.engine("active"))
-    refused = request(f"{worker.url}/health")
+    refused = request(f"{worker.url}/v1/models")
     assert (refused.status, refused.headers["Retry-After"]) == (503, "5")
     assert worker.metrics()["shadow_engine_active"] == 0
 

@@ -132,7 +132,7 @@ class Vllm(Engine):
     prefix = ROOT_PATH
     penalties_ignore_batching = True
     chat_fields = MappingProxyType({})
-    env = MappingProxyType({"VLLM_SERVER_DEV_MODE": "1"})
+    env = MappingProxyType({"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"})
 
     @property
     def has_seeds(self):
@@ -163,6 +163,7 @@ class Sglang(Engine):
     def command(self, model=CHAT_MODEL):
         parsers = "--tool-call-parser qwen --reasoning-parser qwen3"
         server = ["--api-key", KEY, "--fastapi-root-path", ROOT_PATH]
+        server += ["--enable-response-store"] * (self.version == "newest")
         return [*sglang(model, self.venv), *parsers.split(), *server]
 
     def regex(self, pattern):

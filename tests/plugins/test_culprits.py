@@ -31,6 +31,6 @@ def test_a_deadly_token_costs_vllm_two_engines_and_others_only_pauses(serve):
     stream = Stream(worker.url, later).finished()
     assert stream.error["code"] == 422 and len(stream.text()) >= 30
     wait_for(lambda: worker.status()["suspects"]["refused_bodies"] == 2)
-    with request(f"{worker.url}/health", timeout=setups.PATIENCE) as health:
+    with request(f"{worker.url}/v1/models", timeout=setups.PATIENCE) as health:
         assert health.status == 200
     assert worker.status()["failovers"] == 4

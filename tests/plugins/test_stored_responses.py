@@ -90,6 +90,7 @@ def worker(setup, expected, tmp_path_factory):
     yield worker
     print(worker.log[-30000:])
     assert worker.stop(signal.SIGTERM) == 0
+    assert not (worker.folder / "stored-responses").exists()
 
 
 @pytest.fixture(scope="module")
