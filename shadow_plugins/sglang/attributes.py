@@ -76,8 +76,8 @@ ATTRIBUTES = {
     f"{_CACHE}.memory_pool:MLATokenToKVPool": "kv_buffer",
     f"{_SRT}.configs.model_config:ModelConfig": "hf_config is_multimodal model_path quantization",
     f"{_SRT}.entrypoints.openai.serving_responses:OpenAIServingResponses": """
-        background_tasks call_store? cancel_responses create_responses msg_store response_store
-        response_store_lock retrieve_responses tool_server""",
+        background_tasks call_store? create_responses msg_store response_store response_store_lock
+        tool_server""",
     f"{_SRT}.entrypoints.openai.protocol:ResponsesRequest": "background request_id stream",
     f"{_SRT}.entrypoints.openai.protocol:ResponsesResponse": "created_at error status",
     "transformers:PretrainedConfig": "_commit_hash?",

@@ -24,7 +24,10 @@ ROUTES = Routes(
         "/load_lora_adapter": Change("lora_name"),
         "/unload_lora_adapter": Change("lora_name", removes=True),
     },
-    stored=Stored(tables=["msg_store", "call_store"]),
+    stored=Stored(
+        "sglang.srt.entrypoints.openai.serving_responses:OpenAIServingResponses",
+        tables=["msg_store", "call_store"],
+    ),
 )
 
 

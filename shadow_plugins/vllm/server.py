@@ -27,6 +27,7 @@ ROUTES = Routes(
         "/v1/unload_lora_adapter": Change("lora_name", removes=True),
     },
     stored=Stored(
+        "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses",
         tables=["msg_store"],
         events=Events(
             source="responses_stream_generator",

@@ -177,6 +177,7 @@ def hooks(routes: Routes) -> list[Hook]:
         Hook("uvicorn.server:Server.startup", wrapper, ("self", "sockets")),
         Hook("uuid:uuid4", functools.partial(_make_id, routes.ids_from), fires=False),
         Hook("logging:Logger.handle", _log_unless_standby, ("self", "record"), fires=False),
+        *(Responses.hooks(routes.stored) if routes.stored else ()),
     ]
 
 

@@ -6,7 +6,6 @@ vLLM and SGLang have the same class for this, and a plugin's `Stored` says where
 import asyncio
 import contextvars
 import dataclasses
-import functools
 import json
 import os
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -16,7 +15,8 @@ from typing import Any
 
 from shadow_core.base.errors import error_body
 from shadow_core.base.logs import log
-from shadow_core.in_engine.hooks import Original
+from shadow_core.in_engine import plugin
+from shadow_core.in_engine.hooks import Hook, Original
 from shadow_core.in_engine.streams import shelf, transcript
 from shadow_core.in_engine.streams.job import Job, Order
 from shadow_core.in_engine.streams.routes import Stored
@@ -55,18 +55,25 @@ class Responses:
         self._jobs: dict[str, Job] = {}
         self._resuming: dict[Path, asyncio.Task[None]] = {}
         self._create = server.create_responses
-        server.create_responses = self._create_for_client
         server.response_store_lock = self._store
         for name in (RESPONSES, *stored.tables):
             setattr(server, name, Table(self._store, name))
-        wrappers: dict[str, Any] = dict.fromkeys(
-            ("retrieve_responses", "cancel_responses"), self._once_resumed
-        )
+        for hook in self.hooks(stored):
+            plugin.hooks().attach(server, hook.wrapper, self)
+
+    @classmethod
+    def hooks(cls, stored: Stored) -> list[Hook]:
+        wrappers: dict[str, Original] = {
+            "create_responses": cls._create_for_client,
+            "retrieve_responses": cls._retrieve,
+            "cancel_responses": cls._cancel,
+        }
         if stored.events is not None:
-            wrappers[stored.events.reader] = self._read
-            setattr(server, stored.events.writer, self._write)
-        for name, wrapper in wrappers.items():
-            setattr(server, name, functools.partial(wrapper, getattr(server, name)))
+            wrappers |= {stored.events.reader: cls._read, stored.events.writer: cls._write}
+        return [
+            Hook(f"{stored.server}.{name}", wrapper, fires=False, one_object=True)
+            for name, wrapper in wrappers.items()
+        ]
 
     def open(self) -> None:
         self._store.serving = True
@@ -78,7 +85,7 @@ class Responses:
             await self._resumed(path)
         self._store.shelf.adopt(await asyncio.to_thread(self._store.shelf.survey))
 
-    async def _create_for_client(self, request: Any, raw_request: Any = None) -> Any:
+    async def _create_for_client(self, _: Original, request: Any, raw_request: Any = None) -> Any:
         if not request.background:
             return await self._create(request, raw_request)
         id, own, record = request.request_id, draft.get(), transcript.current.get()
@@ -121,9 +128,13 @@ class Responses:
         task.add_done_callback(end)
         return result, True
 
-    async def _once_resumed(self, original: Original, id: str, *args: Any, **kwargs: Any) -> Any:
+    async def _retrieve(self, original: Original, id: str, *args: Any, **kwargs: Any) -> Any:
         await self._catch_up(id)
         return await original(id, *args, **kwargs)
+
+    async def _cancel(self, original: Original, id: str) -> Any:
+        await self._catch_up(id)
+        return await original(id)
 
     async def _catch_up(self, id: str) -> None:
         path = self._store.job_file(id)
@@ -165,7 +176,7 @@ class Responses:
             job.end(f"the engine died, and the next one refused to continue: {said!r}")
         return None
 
-    async def _write(self, request: Any, *args: Any, **kwargs: Any) -> None:
+    async def _write(self, _: Original, request: Any, *args: Any, **kwargs: Any) -> None:
         """A streamed background response's task."""
         assert self._events is not None
         job = self._jobs[request.request_id]

@@ -39,6 +39,7 @@ class Events:
 class Stored:
     """What the engine's Responses server keeps, besides the responses themselves."""
 
+    server: str  # its class, as a hook's target names one
     tables: Collection[str]  # its other dicts by a response's id
     events: Events | None = None
 
