@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from shadow_core.in_engine import plugin
+from shadow_core.in_engine.hooks import Hooks
 from shadow_core.in_engine.streams import marks, transcript
 from shadow_core.in_engine.streams.job import MAX_DEATHS, Job, Order
 from shadow_core.in_engine.streams.readmission import Readmission
@@ -67,7 +69,10 @@ def test_events_and_notes_stay_in_step_through_torn_writes_until_too_many_deaths
 
 
 @pytest.mark.parametrize("why", ["may have caused", "loaded anew", "be continued", "damaged"])
-def test_a_response_that_must_not_go_on_fails_and_says_why(tmp_path, why):
+def test_a_response_that_must_not_go_on_fails_and_says_why(tmp_path, why, monkeypatch):
+    stored = Stored("engine:Server", tables=())
+    monkeypatch.setattr(plugin, "hooks", lambda: Hooks("engine", [], Responses.hooks(stored)))
+
     async def retrieve(id):
         return Store(tmp_path).find(id).values[RESPONSES]
 
@@ -82,7 +87,7 @@ def test_a_response_that_must_not_go_on_fails_and_says_why(tmp_path, why):
         server = SimpleNamespace(
             create_responses=None, retrieve_responses=retrieve, cancel_responses=retrieve
         )
-        responses = Responses(server, Stored(tables=()), tmp_path)
+        responses = Responses(server, stored, tmp_path)
         responses.lineage = "other" * (why == "loaded anew")
         responses.open()
         return await server.retrieve_responses("id")
