@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -6,6 +8,8 @@ from tests.harness import STANDIN, Process, Worker
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)
 settings.load_profile("seeded")
+# A worker lowers the priority of a start, which the tests that run beside it would then starve.
+os.nice(19)
 
 
 def pytest_collection_modifyitems(items):

@@ -113,7 +113,7 @@ class EngineProcesses:
                 for process in self.all():
                     with suppress(psutil.Error):
                         threads += [thread.id for thread in process.threads()]
-            priority.set_lowered(threads, lowered)
+            priority.set_lowered(self._top.pid, threads, lowered)
 
     def end(self, ending: Ending) -> None:
         if self._once.acquire(blocking=False):

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from tests.harness import Stream, cli, is_alive, wait_for
+from tests.harness import STANDIN, Stream, Worker, cli, is_alive, wait_for
 from tests.standin.model import expected
 
 pytestmark = pytest.mark.slow
@@ -44,12 +44,12 @@ def test_the_spare_serves_after_both_others_die(standin):
     assert (worker.engine("active")["id"], worker.last_failover()["cache"]) == (spare["id"], "kept")
 
 
-def test_beside_a_cpu_engine_a_start_has_a_lower_priority_until_it_parks(standin):
+def test_beside_a_cpu_engine_a_start_has_a_lower_priority_until_it_parks(started, tmp_path):
     def priorities(engine):
         threads = [t.id for pid in engine["pids"][1:] for t in psutil.Process(pid).threads()]
         return {(os.getpriority(os.PRIO_PROCESS, t), os.sched_getscheduler(t)) for t in threads}
 
-    worker = standin(spare=True)
+    started.append(worker := Worker(["nice", "-n", "-19", *STANDIN], tmp_path / "w", spare=True))
     spare, usual = worker.spare(), priorities(worker.engine("active"))
     assert min(priorities(spare)) > max(usual)
     worker.kill()
