@@ -50,6 +50,21 @@ def test_one_bit_shows_in_any_layout(order, split, unit, place, bit):
     check_every_way(HostChecksums(stripes, UNITS, sums.ctypes.data), blocks, unit, place, 1 << bit)
 
 
+def test_layers_that_share_memory_are_summed_once():
+    pages = np.zeros((2, UNITS, 64), np.int16)
+    views = [view for page in pages for view in (page[:, :3], page[:, 3:50], page[:, 8:])]
+    stripes = stripes_of(map(as_tensor, views[::-1] + list(pages)), UNITS)
+    assert stripes == [(page.ctypes.data, 128, 128) for page in pages]
+
+
+@pytest.mark.parametrize("other", [np.s_[: 4 * UNITS], np.s_[4 : 4 + 8 * UNITS]])
+def test_layers_that_disagree_on_where_a_block_lies_are_refused(other):
+    memory = np.zeros(16 * UNITS, np.int16)
+    views = [view.reshape(UNITS, -1) for view in (memory[: 8 * UNITS], memory[other])]
+    with pytest.raises(ShadowError, match="different blocks"):
+        stripes_of(map(as_tensor, views), UNITS)
+
+
 def test_memory_that_is_zeroed_with_its_sums_is_damaged():
     kv, sums = np.zeros((UNITS, 4), np.int64), np.zeros(UNITS, np.uint64)
     checksums = HostChecksums(stripes_of([as_tensor(kv)], UNITS), UNITS, sums.ctypes.data)

@@ -52,9 +52,28 @@ def stripes_of(tensors: Iterable[Any], units: int) -> list[Stripe]:
         inner.append((step, count // units))  # a kernel's blocks may be smaller than the engine's
         length = size + sum(step * (count - 1) for step, count in inner)
         stripes |= {Stripe(address, step * count // units, length) for address in addresses}
-    if any(number % WORD for stripe in stripes for number in stripe):
+    joined = _joined(sorted(stripes), units)
+    if any(number % WORD for stripe in joined for number in stripe):
         raise ShadowError(f"the KV blocks are not made of {WORD}-byte words")
-    return sorted(stripes)
+    return joined
+
+
+def _joined(stripes: list[Stripe], units: int) -> list[Stripe]:
+    """Layers may have different views of one memory. Each byte must be in one unit, and once."""
+    joined: list[Stripe] = []
+    first, end = Stripe(0, 0, 0), 0  # of the stripes that are interleaved with the next
+    for stripe in stripes:
+        address, stride, length = stripe
+        if address >= end:
+            first = stripe
+        elif stride != first.stride or address + length > first.address + stride:
+            raise ShadowError("the layers that share KV memory divide it into different blocks")
+        end = max(end, address + (units - 1) * stride + length)
+        if joined and (offset := address - joined[-1].address) < joined[-1].length:
+            joined[-1] = joined[-1]._replace(length=max(joined[-1].length, offset + length))
+        else:
+            joined.append(stripe)
+    return joined
 
 
 def _words(address: int, count: int) -> Words:
