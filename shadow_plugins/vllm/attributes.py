@@ -15,7 +15,7 @@ ATTRIBUTES = {
     "vllm.config:AttentionConfig": "backend",
     "vllm.config:CacheConfig": """
         block_size cache_dtype enable_prefix_caching kv_cache_memory_bytes
-        prefix_caching_hash_algo""",
+        mamba_cache_mode<0.35 prefix_caching_hash_algo use_replayssm>=0.32""",
     "vllm.config:CompilationConfig": "static_forward_context",
     "vllm.config:DeviceConfig": "device_type",
     "vllm.config:LoadConfig": "load_format",
@@ -67,19 +67,27 @@ ATTRIBUTES = {
         vllm_config""",
     "vllm.v1.executor.abstract:Executor": "collective_rpc",
     f"{_CORE}.block_pool:BlockPool": """
-        _insert_block_hash _remove_cached_block_hashes blocks cached_block_hash_to_block
-        enable_caching free_blocks get_cached_block num_gpu_blocks reset_prefix_cache touch""",
+        _insert_block_hash _maybe_evict_cached_block _remove_cached_block_hashes blocks
+        cache_full_blocks cached_block_hash_to_block enable_caching free_blocks get_cached_block
+        num_gpu_blocks reset_prefix_cache touch""",
+    f"{_CORE}.block_pool:BlockPool.cache_full_blocks": """
+        request blocks num_cached_blocks num_full_blocks block_size kv_cache_group_id""",
+    f"{_CORE}.kv_cache_coordinator:KVCacheCoordinator": "retention_interval single_type_managers",
+    f"{_CORE}.single_type_kv_cache_manager:SingleTypeKVCacheManager": """
+        block_size get_num_skipped_tokens num_cached_block req_to_blocks""",
     f"{_CORE}.kv_cache_manager:KVCacheManager": "block_pool coordinator",
-    f"{_CORE}.kv_cache_utils:": "NONE_HASH init_none_hash",
+    f"{_CORE}.kv_cache_utils:": "NONE_HASH get_group_id init_none_hash",
     f"{_CORE}.kv_cache_utils:KVCacheBlock": """
         block_hash block_hash_num_tokens block_id is_null ref_cnt""",
-    f"{_CORE}.sched.output:SchedulerOutput": "scheduled_encoder_inputs total_num_scheduled_tokens",
+    f"{_CORE}.sched.output:SchedulerOutput": """
+        finished_req_ids scheduled_encoder_inputs total_num_scheduled_tokens""",
     f"{_CORE}.sched.scheduler:Scheduler": """
-        kv_cache_config kv_cache_manager reset_prefix_cache running structured_output_manager""",
+        kv_cache_config kv_cache_manager requests reset_prefix_cache running
+        structured_output_manager""",
     "vllm.utils.hashing:": "get_hash_fn_by_name",
     "vllm.v1.request:Request": """
-        _all_token_ids append_output_token_ids block_hashes num_computed_tokens num_output_tokens
-        num_preemptions num_tokens prefill_stats request_id sampling_params status
+        _all_token_ids append_output_token_ids block_hashes num_computed_tokens num_in_flight_tokens
+        num_output_tokens num_preemptions num_tokens prefill_stats request_id sampling_params status
         structured_output_request use_structured_output""",
     "vllm.v1.structured_output:StructuredOutputManager": """
         accept_tokens|should_advance accept_tokens|should_fill_bitmask
@@ -97,6 +105,7 @@ ATTRIBUTES = {
     f"{_KV}:KVCacheGroup|{_KV}:KVCacheGroupSpec": """
         manager_config|kv_cache_spec block_size|kv_cache_spec layer_names""",
     f"{_KV}:KVCacheSpec": "block_size",
+    f"{_KV}:KVCacheGroup|{_KV}:KVCacheSpec": "prefix_cacheable>=0.32",
     f"{_KV}:KVCacheGroup|{_KV}:UniformTypeKVCacheSpecs": "kv_cache_specs",
     f"{_KV}:KVCacheTensor": "size",
     f"{_KV}:ManagerConfig": "manager_cls>=0.35",

@@ -1,6 +1,7 @@
 """vLLM's block pool as the journal sees it."""
 
 import hashlib
+import operator
 import os
 import struct
 from collections import deque
@@ -10,6 +11,7 @@ import numpy as np
 
 from shadow_core.in_engine.kept_cache import Cache
 from shadow_core.journal.rows import Changes, Journal, Units
+from shadow_plugins.vllm import resume_points, versions
 from shadow_plugins.vllm.prefixes import Prefixes
 
 _PAYLOAD = struct.Struct("<I44p")  # tokens in the prefix that the block ends, and its hash
@@ -19,9 +21,15 @@ class BlockCache(Cache):
     width = _PAYLOAD.size // 8
 
     def __init__(self, core: Any) -> None:
-        self._core = core
+        from vllm.v1.core.kv_cache_utils import get_group_id
+
+        self._core, self._group_of = core, get_group_id
         self._pool = core.scheduler.kv_cache_manager.block_pool
-        self._block_size = core.vllm_config.cache_config.block_size
+        managers = core.scheduler.kv_cache_manager.coordinator.single_type_managers
+        self._block_sizes: list[int] = [manager.block_size for manager in managers]
+        self._followed = [0] * len(managers)  # blocks of each group
+        groups = core.scheduler.kv_cache_config.kv_cache_groups
+        self.is_recurrent = any(versions.RECURRENT in versions.kinds_of(group) for group in groups)
         self.units: int = self._pool.num_gpu_blocks
         self.journal: Journal | None = None
         self.is_caching: bool = self._pool.enable_caching
@@ -36,12 +44,14 @@ class BlockCache(Cache):
         self._fresh: list[tuple[int, bytes]] = []
         self._waiting: deque[tuple[int, list[tuple[int, bytes]]]] = deque()
         self._issued = self._finished = 0
+        self._resume_points = resume_points.of(core.scheduler, self._lag)
 
     def clear(self, lineage: str) -> bool:
         if self._core.has_work():
             return False
         self.prefixes.let_go_of_all()
         self.had_hashes |= len(self._pool.cached_block_hash_to_block) > 0
+        self._followed = [0] * len(self._followed)
         self._agree_on_hashes(lineage)
         return not self.is_caching or bool(self._core.scheduler.reset_prefix_cache())
 
@@ -68,10 +78,12 @@ class BlockCache(Cache):
         pool.touch(changed)
         for block in changed:
             if block.block_hash is not None:
+                self._followed[self._group_of(block.block_hash)] -= 1
                 pool._remove_cached_block_hashes(block)
         payloads = _PAYLOAD.iter_unpack(changes.payloads.tobytes())
         for unit, (tokens, key) in zip(changes.kept.tolist(), payloads, strict=True):
             pool._insert_block_hash(key, pool.blocks[unit], tokens)
+            self._followed[self._group_of(key)] += 1
         # A prefix's end is evicted before its start, as when vLLM frees a request.
         changed.sort(key=lambda block: -(block.block_hash_num_tokens or 0))
         pool.free_blocks(changed)
@@ -88,8 +100,8 @@ class BlockCache(Cache):
     def adopt(self, hot: Units) -> int:
         self._quarantine = self._blocks(hot)
         self._pool.touch(self._quarantine)
-        groups = len(self._core.scheduler.kv_cache_config.kv_cache_groups)
-        return int(len(self._pool.cached_block_hash_to_block) * self._block_size // groups)
+        # Windows and states have blocks for only some of the tokens.
+        return max(map(operator.mul, self._followed, self._block_sizes), default=0)
 
     def release(self) -> None:
         self.prefixes.let_go_of_all()
@@ -104,9 +116,16 @@ class BlockCache(Cache):
                 self._unwritten.pop(unit, None)
 
     def stage(self, key: bytes, block: Any, tokens: int | None) -> None:
-        if self.journal is not None and tokens and tokens % self._block_size == 0:
+        """vLLM may hash a part of a block too, and then goes on writing the block."""
+        is_full = tokens and tokens % self._block_sizes[self._group_of(key)] == 0
+        if self.journal is not None and is_full:
             payload = self._unwritten[block.block_id] = _PAYLOAD.pack(tokens, key)
             self._fresh.append((block.block_id, payload))
+
+    def mark_resume_points(self, ended: set[str]) -> None:
+        if self.journal is not None:
+            for points in self._resume_points:
+                points.step_finished(ended)
 
     def forget(self) -> None:
         if self.journal is not None:

@@ -85,6 +85,13 @@ def table() -> list[Hook]:
             ("self", "block_hash_with_group_id", "block", "num_tokens"),
             fires=False,
         ),
+        Hook(
+            f"{_POOL}._remove_cached_block_hashes",
+            scheduler.remove_hashes,
+            ("self", "block"),
+            fires=False,
+            one_object=True,
+        ),
         Hook(f"{_POOL}.reset_prefix_cache", scheduler.reset, fires=False),
         Hook(
             "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator.find_longest_cache_hit",

@@ -8,6 +8,7 @@ from typing import Any
 from shadow_core.in_engine.hooks import Original
 from shadow_plugins.vllm import versions
 
+_FULL = {"FullAttention", "MLAAttention"}
 LEFT_TO_VLLM = 2  # of a prefix's last blocks, since with a drafter it gives one up
 
 
@@ -15,9 +16,9 @@ class Prefixes:
     def __init__(self, scheduler: Any) -> None:
         self._pool = scheduler.kv_cache_manager.block_pool
         groups = scheduler.kv_cache_config.kv_cache_groups
-        caches = {cache for group in groups for cache in versions.caches_of(group)}
-        kind, self._block_size = caches.pop() if len(groups) == len(caches) == 1 else ("", 1)
-        self.is_possible = kind in ("FullAttention", "MLAAttention") and self._pool.enable_caching
+        is_full = len(groups) == 1 and versions.kinds_of(groups[0]) <= _FULL
+        self._block_size = versions.block_sizes(groups)[0] if is_full else 1
+        self.is_possible = is_full and self._pool.enable_caching
         # By the identity of a request's list of hashes: that list, its blocks, and their ids.
         self._held: dict[int, tuple[list[Any], list[Any], list[int]]] = {}
 

@@ -61,6 +61,8 @@ def run_loop(original: Original, core: Any) -> None:
         _choices, _standbys = Choices(link), standbys.Waiting(core, _cache)
         _kept = KeptCache(link, _cache, _checksums := RankChecksums(core))
         plugin.hooks().attach(core.scheduler.kv_cache_manager.coordinator, find_hit)
+        if _cache.is_recurrent:
+            plugin.hooks().attach(core.scheduler.kv_cache_manager.block_pool, remove_hashes)
         if link.kv == "shared" and core.scheduler.kv_cache_config.kv_cache_groups:
             link.before_parking(_check_journal_hooks)
         wakeup = (EngineCoreRequestType.WAKEUP, None)
@@ -141,6 +143,7 @@ def finish_step(original: Original, scheduler: Any, output: Any, *args: Any, **k
     result = original(scheduler, output, *args, **kwargs)
     if _cache is not None:
         tokens = output.total_num_scheduled_tokens
+        _cache.mark_resume_points(output.finished_req_ids)
         _cache.step(issued=False, finished=tokens > 0)
         if tokens:
             _parking.step_finished()
@@ -161,6 +164,13 @@ def insert_hash(original: Original, pool: Any, key: bytes, block: Any, num_token
     original(pool, key, block, num_tokens)
     if _cache is not None:
         _cache.stage(key, block, num_tokens)
+
+
+def remove_hashes(original: Original, block: Any) -> Any:
+    """vLLM takes a hash back from a block that it is about to write another state in."""
+    if (removed := original(block)) and _cache is not None:
+        _cache.claim([block])
+    return removed
 
 
 def reset(original: Original, pool: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from collections.abc import Iterator
 from typing import Any
 
 CHECKED = ("0.26.0", "0.32.0", "0.35.0")
@@ -16,6 +15,7 @@ GRAMMAR_READY = (
 )
 TOKENIZE = f"{_RENDERER}._tokenize_text_prompt_async|{_RENDERER}._tokenize_prompt_async"
 
+RECURRENT = "Mamba"  # the kind of cache of every recurrent layer, Mamba's or not
 CONTEXT = 32  # tokens before a token that can affect its text
 
 
@@ -83,10 +83,33 @@ def advance_grammar(manager: Any, request: Any, token: int) -> bool:
     return not tokens or bool(grammar.accept_tokens(request.request_id, tokens))
 
 
-def caches_of(group: Any) -> Iterator[tuple[str, int]]:
-    """The kind and the block size of each cache in a group of layers."""
-    if hasattr(group, "manager_config"):  # 0.35
-        yield group.manager_config.manager_cls.__name__.removesuffix("Manager"), group.block_size
-        return
-    for spec in getattr(group.kv_cache_spec, "kv_cache_specs", {0: group.kv_cache_spec}).values():
-        yield type(spec).__name__.removesuffix("Spec"), spec.block_size
+def kinds_of(group: Any) -> set[str]:
+    """The kinds of cache in a group of layers."""
+    if hasattr(group, "manager_config"):  # 0.35 names a kind by its manager
+        kind = group.manager_config.manager_cls.__name__.removesuffix("Manager")
+        is_latent = "MLAAttention" in _kinds(group.kv_cache_specs)
+        return {"SlidingWindowMLA" if kind == "SlidingWindow" and is_latent else kind}
+    return _kinds(getattr(group.kv_cache_spec, "kv_cache_specs", {"": group.kv_cache_spec}))
+
+
+def _kinds(specs: Any) -> set[str]:
+    return {type(spec).__name__.removesuffix("Spec") for spec in specs.values()}
+
+
+def block_sizes(groups: list[Any]) -> list[int]:
+    return [_described(group).block_size for group in groups]
+
+
+def is_cacheable(group: Any) -> bool:
+    """In 0.26 every group is."""
+    return bool(getattr(_described(group), "prefix_cacheable", True))
+
+
+def _described(group: Any) -> Any:
+    """What a group's layers have in common. 0.35 keeps that in the group itself."""
+    return group if hasattr(group, "manager_config") else group.kv_cache_spec
+
+
+def recurrent_mode(cache_config: Any) -> str:
+    """How recurrent state is cached, if prefixes are. 0.35 has only one way."""
+    return getattr(cache_config, "mamba_cache_mode", "align")

@@ -9,13 +9,10 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.in_engine import hub, keeper_link, kv_layout, plugin
 from shadow_core.in_engine.hooks import Original
 from shadow_core.journal.rows import Units
-from shadow_plugins.vllm import versions
+from shadow_plugins.vllm import keepable, versions
 
 if TYPE_CHECKING:
     from shadow_core.in_engine.memory.rank import Rank
-
-# The kinds of cache whose full blocks never change, and are all that a prefix hit needs.
-_KEEPABLE = {"FullAttention", "MLAAttention", "SlidingWindow"}
 
 UNSUMMED = "shadow_engine_unsummed"  # on a step: the blocks to sum before it runs
 
@@ -103,24 +100,12 @@ def kv_budget(worker: Any, measure: Original) -> int:
     return budget
 
 
-def _unkeepable(kv_cache_config: Any) -> str | None:
-    kinds, block_sizes = set(), set()
-    for group in kv_cache_config.kv_cache_groups:
-        for kind, block_size in versions.caches_of(group):
-            kinds.add(kind)
-            block_sizes.add(block_size)
-    if others := sorted(kinds - _KEEPABLE):
-        return f"a cache of kind {', '.join(others)} cannot be kept safely"
-    if len(block_sizes) > 1:
-        return "a cache whose layers have different block sizes cannot be kept safely"
-    return None
-
-
 def allocate_kv(original: Original, worker: Any, kv_cache_config: Any) -> None:
     sizes = {tensor.size for tensor in kv_cache_config.kv_cache_tensors}
     if not sizes:  # an encoder
         return original(worker, kv_cache_config)  # type: ignore[no-any-return]
-    link, reason = keeper_link.connect(), _unkeepable(kv_cache_config)
+    link = keeper_link.connect()
+    reason = keepable.why_not(worker.vllm_config, kv_cache_config.kv_cache_groups)
     with link.guard():
         _rank.defer_kv(reason)
         with _rank.kv_allocation(sizes.__contains__):
@@ -128,6 +113,7 @@ def allocate_kv(original: Original, worker: Any, kv_cache_config: Any) -> None:
         if link.kv == "shared":
             parts = [] if reason else _parts(worker, kv_cache_config)
             _rank.agree("KV layout", reason or kv_layout.describe(parts))
+            _rank.agree("block sizes", versions.block_sizes(kv_cache_config.kv_cache_groups))
             _rank.watch_kv(
                 kv_layout.tensors_in([kv for _, kv in parts]), kv_cache_config.num_blocks
             )

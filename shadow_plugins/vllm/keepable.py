@@ -1,0 +1,33 @@
+"""Which caches may outlive an engine: those in which a full block with a hash never changes."""
+
+from typing import Any
+
+from shadow_plugins.vllm import versions
+
+# A recurrent state is updated in place, but the step after a block's last token copies it to a new
+# block and goes on there. So the block that gets the hash is never the running one.
+_KINDS = {"FullAttention", "MLAAttention", "SlidingWindow", versions.RECURRENT}
+
+
+def why_not(config: Any, groups: list[Any]) -> str | None:
+    kinds = {kind for group in groups for kind in versions.kinds_of(group)}
+    if others := sorted(kinds - _KINDS):
+        return f"a cache of kind {', '.join(others)} cannot be kept safely"
+    if not config.cache_config.enable_prefix_caching:
+        return None  # no block is kept, so none can be in doubt
+    if not all(map(versions.is_cacheable, groups)):
+        return "a cache with layers that vLLM rebuilds at each hit cannot be kept safely"
+    if versions.RECURRENT in kinds and (option := _writes_earlier_states(config)):
+        return f"recurrent state cannot be kept safely with {option}"
+    return None
+
+
+def _writes_earlier_states(config: Any) -> str | None:
+    """With these, a block's state is finished by other means than a step that ends with it."""
+    if config.speculative_config is not None:
+        return "speculative decoding"
+    if getattr(config.cache_config, "use_replayssm", False):
+        return "--use-replayssm"
+    if (mode := versions.recurrent_mode(config.cache_config)) != "align":
+        return f"--mamba-cache-mode {mode}; use align"
+    return None

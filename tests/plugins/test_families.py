@@ -1,0 +1,84 @@
+"""vLLM's cache through a kill, for models with recurrent state, windows or two block sizes."""
+
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+from tests.harness import ROOT, Stream, program
+from tests.plugins import families, setups, tiny_model
+from tests.plugins.clients import CONTINUED
+
+pytestmark = [pytest.mark.engine, pytest.mark.extended]
+
+BLOCK = 128  # a multiple of each family's block sizes
+TOKEN, ANSWER = 500, BLOCK + 12
+BEFORE_THE_BOUNDARY = 4  # tokens of the answer that fill its prompt's last block
+
+
+def prompt_of(seed, length):
+    return np.random.default_rng(seed).integers(300, 9000, length).tolist()
+
+
+def hits(worker, prompt):
+    usage = worker.complete(prompt, 1)["usage"]
+    return (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+
+
+def answer(worker, prompt, **fields):
+    """Its tokens are dictated, since in bfloat16 another batch can change the likeliest."""
+    body = {"prompt": prompt, "max_tokens": ANSWER, "temperature": 0, "logprobs": 0}
+    return Stream(worker.url, body | {"allowed_token_ids": [TOKEN]} | fields)
+
+
+def logprobs(stream):
+    assert stream.finished().done and stream.error is None
+    choices = (choice for event in stream.events for choice in event["choices"])
+    return np.array([value for choice in choices for value in choice["logprobs"]["token_logprobs"]])
+
+
+def as_a_prompt(worker, prompt):
+    reply = worker.complete(prompt + [TOKEN] * ANSWER, 1, echo=True, logprobs=0, cache_salt="echo")
+    return np.array(reply["choices"][0]["logprobs"]["token_logprobs"][len(prompt) : -1])
+
+
+@pytest.mark.parametrize(
+    ("family", "venv", "plugins"),
+    [
+        ("recurrent", "vllm", ["overlap"]),
+        ("recurrent", "vllm-oldest", []),
+        ("mixed", "vllm", []),
+        ("sliding", "vllm", ["overlap"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "-".join(value) or "in-step",
+)
+def test_a_kill_keeps_the_cache_and_the_answer_so_far(serve, family, venv, plugins):
+    flags = ["--enable-prefix-caching", "--kv-cache-memory-bytes", 64 << 20]
+    flags += ["--dtype", "bfloat16", "--block-size", BLOCK] * (family == "recurrent")
+    worker = serve(*setups.vllm(families.written(family), venv), *flags, plugins=plugins)
+    worker.armed()
+    earlier = [prompt_of(n, n * BLOCK + 20) for n in (1, 2, 3)]
+    assert [hits(worker, prompt) for prompt in earlier * 2] == [0] * 3 + [BLOCK, 256, 384]
+    prompt = prompt_of(0, 3 * BLOCK - BEFORE_THE_BOUNDARY)
+    whole = logprobs(answer(worker, prompt, cache_salt="whole"))
+    rounding = np.abs(as_a_prompt(worker, prompt) - whole).max()
+
+    with worker.slowed():
+        cut = answer(worker, prompt).after(BEFORE_THE_BOUNDARY + 6)
+        worker.kill()
+    difference = np.abs(logprobs(cut) - whole).max()
+    print(f"{family}: {difference=:.2g}, {rounding=:.2g}, spread={whole.std():.2g}")
+    assert difference <= max(rounding, 1e-4) < whole.std()
+    assert worker.metrics()[CONTINUED] == 1 and worker.last_failover()["cache"] == "kept"
+    assert [hits(worker, prompt) for prompt in earlier] == [BLOCK, 256, 384]
+    # The dead engine cached this, so the stream did not go back to its prompt.
+    assert hits(worker, prompt + [TOKEN] * (BEFORE_THE_BOUNDARY + 1)) == 3 * BLOCK
+    assert worker.status()["dropped_blocks"] == 0
+
+
+@pytest.mark.parametrize("venv", ["vllm-oldest", "vllm", "vllm-newest"])
+def test_the_journal_is_true_at_every_step_of_vllms_scheduler(venv):
+    tiny_model.write()
+    command = [program(venv, "python"), "-m", "tests.plugins.scheduled_blocks", tiny_model.PATH]
+    subprocess.run(command, cwd=ROOT, env=os.environ | setups.ENV, check=True)
