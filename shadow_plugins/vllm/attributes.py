@@ -15,7 +15,7 @@ ATTRIBUTES = {
     "vllm.config:AttentionConfig": "backend",
     "vllm.config:CacheConfig": """
         block_size cache_dtype enable_prefix_caching kv_cache_memory_bytes
-        mamba_cache_mode<0.35 prefix_caching_hash_algo use_replayssm>=0.32""",
+        mamba_cache_mode<0.35 prefix_caching_hash_algo prefix_match_unit use_replayssm>=0.32""",
     "vllm.config:CompilationConfig": "static_forward_context",
     "vllm.config:DeviceConfig": "device_type",
     "vllm.config:LoadConfig": "load_format",
@@ -72,7 +72,8 @@ ATTRIBUTES = {
         num_gpu_blocks reset_prefix_cache touch""",
     f"{_CORE}.block_pool:BlockPool.cache_full_blocks": """
         request blocks num_cached_blocks num_full_blocks block_size kv_cache_group_id""",
-    f"{_CORE}.kv_cache_coordinator:KVCacheCoordinator": "retention_interval single_type_managers",
+    f"{_CORE}.kv_cache_coordinator:KVCacheCoordinator": """
+        find_longest_cache_hit retention_interval single_type_managers""",
     f"{_CORE}.single_type_kv_cache_manager:SingleTypeKVCacheManager": """
         block_size get_num_skipped_tokens num_cached_block req_to_blocks""",
     f"{_CORE}.kv_cache_manager:KVCacheManager": "block_pool coordinator",
@@ -105,6 +106,7 @@ ATTRIBUTES = {
     f"{_KV}:KVCacheGroup|{_KV}:KVCacheGroupSpec": """
         manager_config|kv_cache_spec block_size|kv_cache_spec layer_names""",
     f"{_KV}:KVCacheSpec": "block_size",
+    f"{_KV}:MambaSpec": "num_prefill_checkpoint_blocks?",
     f"{_KV}:KVCacheGroup|{_KV}:KVCacheSpec": "prefix_cacheable>=0.32",
     f"{_KV}:KVCacheGroup|{_KV}:UniformTypeKVCacheSpecs": "kv_cache_specs",
     f"{_KV}:KVCacheTensor": "size",

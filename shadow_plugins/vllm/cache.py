@@ -90,6 +90,7 @@ class BlockCache(Cache):
         self.prefixes.extend_all()
 
     def urgent(self) -> Units:
+        self.prefixes.hold_the_rest()
         return np.array(self.prefixes.ids(), np.intp)
 
     def drop(self, damaged: Units) -> None:

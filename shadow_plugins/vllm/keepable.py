@@ -17,17 +17,19 @@ def why_not(config: Any, groups: list[Any]) -> str | None:
         return None  # no block is kept, so none can be in doubt
     if not all(map(versions.is_cacheable, groups)):
         return "a cache with layers that vLLM rebuilds at each hit cannot be kept safely"
-    if versions.RECURRENT in kinds and (option := _writes_earlier_states(config)):
+    if versions.RECURRENT in kinds and (option := _puts_states_in_doubt(config, groups)):
         return f"recurrent state cannot be kept safely with {option}"
     return None
 
 
-def _writes_earlier_states(config: Any) -> str | None:
-    """With these, a block's state is finished by other means than a step that ends with it."""
+def _puts_states_in_doubt(config: Any, groups: list[Any]) -> str | None:
+    """With these, a hash does not show that a block holds the whole of its state, for good."""
     if config.speculative_config is not None:
         return "speculative decoding"
     if getattr(config.cache_config, "use_replayssm", False):
         return "--use-replayssm"
     if (mode := versions.recurrent_mode(config.cache_config)) != "align":
         return f"--mamba-cache-mode {mode}; use align"
+    if versions.mislabels_states(config.cache_config, groups):
+        return "a --prefix-match-unit below its block size, in this version of vLLM"
     return None

@@ -121,10 +121,11 @@ def handle_request(original: Original, core: Any, kind: Any, request: Any) -> No
 
 def find_hit(original: Original, *args: Any) -> Any:
     assert _cache is not None
-    hit, groups = _cache.prefixes.find(original, *args)
-    if _kept.is_checked or _kept.vouch(np.array([block.block_id for block in groups[0]], np.intp)):
-        return hit
-    return _cache.prefixes.find(original, *args)[0]
+    while True:  # without its damaged blocks, a hit may rest on others that are still unchecked
+        hit, groups = _cache.prefixes.find(original, *args)
+        ids = (block.block_id for group in groups for block in group)
+        if _kept.is_checked or _kept.vouch(np.fromiter(ids, np.intp)):
+            return hit
 
 
 def schedule(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:

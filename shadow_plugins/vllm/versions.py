@@ -1,6 +1,7 @@
 """All that differs between the versions of vLLM."""
 
 import argparse
+import math
 import os
 from typing import Any
 
@@ -85,15 +86,16 @@ def advance_grammar(manager: Any, request: Any, token: int) -> bool:
 
 def kinds_of(group: Any) -> set[str]:
     """The kinds of cache in a group of layers."""
+    kinds = {type(spec).__name__.removesuffix("Spec") for spec in _specs(group).values()}
     if hasattr(group, "manager_config"):  # 0.35 names a kind by its manager
         kind = group.manager_config.manager_cls.__name__.removesuffix("Manager")
-        is_latent = "MLAAttention" in _kinds(group.kv_cache_specs)
+        is_latent = "MLAAttention" in kinds
         return {"SlidingWindowMLA" if kind == "SlidingWindow" and is_latent else kind}
-    return _kinds(getattr(group.kv_cache_spec, "kv_cache_specs", {"": group.kv_cache_spec}))
+    return kinds
 
 
-def _kinds(specs: Any) -> set[str]:
-    return {type(spec).__name__.removesuffix("Spec") for spec in specs.values()}
+def _specs(group: Any) -> Any:
+    return getattr(described := _described(group), "kv_cache_specs", {"": described})
 
 
 def block_sizes(groups: list[Any]) -> list[int]:
@@ -108,6 +110,20 @@ def is_cacheable(group: Any) -> bool:
 def _described(group: Any) -> Any:
     """What a group's layers have in common. 0.35 keeps that in the group itself."""
     return group if hasattr(group, "manager_config") else group.kv_cache_spec
+
+
+def mislabels_states(cache_config: Any, groups: list[Any]) -> bool:
+    """In 0.32, a step that starts within a block and saves a state on its way leaves that block
+    behind unfinished, and may give it the hash of a full one.
+    """
+    if hasattr(groups[0], "manager_config"):
+        return False
+    return any(
+        getattr(spec, "num_prefill_checkpoint_blocks", 0)
+        and spec.block_size > (cache_config.prefix_match_unit or math.gcd(*block_sizes(groups)))
+        for group in groups
+        for spec in _specs(group).values()
+    )
 
 
 def recurrent_mode(cache_config: Any) -> str:

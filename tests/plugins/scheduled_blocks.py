@@ -11,6 +11,7 @@ import sys
 from collections import deque
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
@@ -25,6 +26,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from shadow_core.journal.rows import Journal
+from shadow_plugins.vllm import keepable
 from shadow_plugins.vllm import scheduler as hooks
 from shadow_plugins.vllm.cache import BlockCache
 
@@ -33,6 +35,8 @@ BLOCK, WINDOW, STEPS = 16, 24, 400
 LAYOUTS = {
     "recurrent": ([("full", BLOCK), ("state", BLOCK), ("state", BLOCK)], BLOCK),
     "hits within a block": ([("full", BLOCK), ("state", BLOCK)], 4),
+    "saved in mid-step": ([("full", BLOCK), ("saving state", BLOCK)], BLOCK),
+    "saved within a block": ([("full", BLOCK), ("saving state", BLOCK)], 4),
     "sliding": ([("full", BLOCK), ("window", BLOCK)], BLOCK),
     "mixed": ([("full", BLOCK), ("window", 4)], 4),
     "mixed the other way": ([("full", 4), ("window", BLOCK)], 4),
@@ -40,13 +44,21 @@ LAYOUTS = {
 
 
 def group(name, kind, size):
+    # From 0.32, some GPU kernels also save a state from the middle of a step.
+    can_save = kind == "saving state" and hasattr(
+        managers.MambaManager, "_needs_internal_checkpoint"
+    )
+    saving = (
+        {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1} if can_save else {}
+    )
+    kind = kind.removeprefix("saving ")
     heads = {"block_size": size, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
     state = {"block_size": size, "shapes": ((8,),), "dtypes": (torch.float32,)}
     if hasattr(kv, "ManagerConfig"):
         manager, params = {
             "full": (managers.FullAttentionManager, {}),
             "window": (managers.SlidingWindowManager, {"sliding_window": WINDOW}),
-            "state": (managers.MambaManager, {"enable_prefix_caching": True}),
+            "state": (managers.MambaManager, {"enable_prefix_caching": True, **saving}),
         }[kind]
         spec = kv.MambaSpec(**state) if kind == "state" else kv.AttentionSpec(**heads)
         config = kv.ManagerConfig(manager, manager.Params(**params))
@@ -54,7 +66,7 @@ def group(name, kind, size):
     specs = {
         "full": kv.FullAttentionSpec(**heads),
         "window": kv.SlidingWindowSpec(**heads, sliding_window=WINDOW),
-        "state": kv.MambaSpec(**state, mamba_cache_mode="align"),
+        "state": kv.MambaSpec(**state, mamba_cache_mode="align", **saving),
     }
     return kv.KVCacheGroupSpec([name], specs[kind])
 
@@ -95,8 +107,11 @@ def writes_of(step, engine, layout):
         end = request.num_computed_tokens
         for (kind, size), blocks in zip(layout, engine.manager.get_block_ids(id), strict=True):
             last = (end - 1) // size
-            for place in range(last if kind == "state" else (end - count) // size, last + 1):
+            for place in range(last if "state" in kind else (end - count) // size, last + 1):
                 yield blocks[place], (request, min((place + 1) * size, end))
+        for manager in engine.manager.coordinator.single_type_managers:
+            if saved := getattr(manager, "_checkpoints", {}).get(id):
+                yield manager.req_to_blocks[id][saved[1]].block_id, (request, saved[0])
 
 
 def output_of(ids, tokens):
@@ -108,6 +123,10 @@ def output_of(ids, tokens):
 
 def run(config, layout, unit, blocks, is_ahead):
     active, shadow = (Engine(config, layout, unit, blocks, is_ahead) for _ in range(2))
+    config.cache_config.prefix_match_unit = unit
+    if reason := keepable.why_not(config, active.scheduler.kv_cache_config.kv_cache_groups):
+        assert (layout, unit) == LAYOUTS["saved within a block"], reason
+        return
     memory = bytearray(Journal.size(blocks, BlockCache.width))
     journal, followed = (Journal(memory, blocks, BlockCache.width) for _ in range(2))
     journal.format()
@@ -151,6 +170,34 @@ def run(config, layout, unit, blocks, is_ahead):
             if (seen := request.num_tokens - 3) > request.num_prompt_tokens + BLOCK:
                 find = shadow.manager.coordinator.find_longest_cache_hit
                 assert find(request.block_hashes, seen)[1] >= seen // BLOCK * BLOCK, "no point"
+    take_over(shadow, scheduler.running)
+
+
+def take_over(shadow, standbys):
+    """Each hit is held, and is checked whole before it is used, even after one that is damaged."""
+    find = shadow.manager.coordinator.find_longest_cache_hit
+    unchecked = {block.block_id for block in shadow.pool.blocks if block.block_hash}
+    damaged = {id for id in unchecked if id % 3 == 0}
+
+    def used_by(request, find):
+        groups = find(request.block_hashes, request.num_tokens - 1)[0]
+        return {block.block_id for group in groups for block in group if not block.is_null}
+
+    def vouch(units):
+        shadow.cache.drop(found := np.array([*damaged & unchecked & {*units}], np.intp))
+        unchecked.difference_update(units)
+        return not len(found)
+
+    for request in standbys:
+        shadow.cache.prefixes.hold(request)
+    needed = {id for request in standbys for id in used_by(request, find)}
+    assert {*shadow.cache.urgent()} == needed
+    assert {block.block_id for block in shadow.pool.blocks if block.ref_cnt} == needed
+    hooks._cache, hooks._kept = shadow.cache, SimpleNamespace(is_checked=False, vouch=vouch)
+    for request in standbys:
+        assert not used_by(request, functools.partial(hooks.find_hit, find)) & (unchecked | damaged)
+    shadow.cache.release()
+    assert shadow.pool.get_num_free_blocks() == len(shadow.pool.blocks) - 1
 
 
 def main(model):

@@ -1,12 +1,13 @@
 """vLLM's cache through a kill, for models with recurrent state, windows or two block sizes."""
 
 import os
+import signal
 import subprocess
 
 import numpy as np
 import pytest
 
-from tests.harness import ROOT, Stream, program
+from tests.harness import ROOT, Stream, program, wait_for
 from tests.plugins import families, setups, tiny_model
 from tests.plugins.clients import CONTINUED
 
@@ -15,6 +16,14 @@ pytestmark = [pytest.mark.engine, pytest.mark.extended]
 BLOCK = 128  # a multiple of each family's block sizes
 TOKEN, ANSWER = 500, BLOCK + 12
 BEFORE_THE_BOUNDARY = 4  # tokens of the answer that fill its prompt's last block
+
+
+def command_of(family, venv="vllm"):
+    flags = ["--enable-prefix-caching", "--kv-cache-memory-bytes", 64 << 20]
+    flags += ["--block-size", BLOCK] * (family in ("recurrent", "mamba"))
+    if family == "recurrent":  # the only types that the CPU's kernel takes
+        flags += ["--dtype", "bfloat16", "--mamba-ssm-cache-dtype", "float32"]
+    return *setups.vllm(families.written(family), venv), *flags
 
 
 def prompt_of(seed, length):
@@ -48,33 +57,61 @@ def as_a_prompt(worker, prompt):
     [
         ("recurrent", "vllm", ["overlap"]),
         ("recurrent", "vllm-oldest", []),
+        ("mamba", "vllm", []),
         ("mixed", "vllm", []),
         ("sliding", "vllm", ["overlap"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value) or "in-step",
 )
 def test_a_kill_keeps_the_cache_and_the_answer_so_far(serve, family, venv, plugins):
-    flags = ["--enable-prefix-caching", "--kv-cache-memory-bytes", 64 << 20]
-    flags += ["--dtype", "bfloat16", "--block-size", BLOCK] * (family == "recurrent")
-    worker = serve(*setups.vllm(families.written(family), venv), *flags, plugins=plugins)
+    worker = serve(*command_of(family, venv), plugins=plugins)
     worker.armed()
     earlier = [prompt_of(n, n * BLOCK + 20) for n in (1, 2, 3)]
     assert [hits(worker, prompt) for prompt in earlier * 2] == [0] * 3 + [BLOCK, 256, 384]
     prompt = prompt_of(0, 3 * BLOCK - BEFORE_THE_BOUNDARY)
     whole = logprobs(answer(worker, prompt, cache_salt="whole"))
-    rounding = np.abs(as_a_prompt(worker, prompt) - whole).max()
+    rounding = np.abs(as_a_prompt(worker, prompt) - whole).mean()
 
     with worker.slowed():
         cut = answer(worker, prompt).after(BEFORE_THE_BOUNDARY + 6)
         worker.kill()
-    difference = np.abs(logprobs(cut) - whole).max()
+    difference = np.abs(logprobs(cut) - whole).mean()
     print(f"{family}: {difference=:.2g}, {rounding=:.2g}, spread={whole.std():.2g}")
-    assert difference <= max(rounding, 1e-4) < whole.std()
+    assert difference <= max(rounding, 1e-5) < whole.std()
     assert worker.metrics()[CONTINUED] == 1 and worker.last_failover()["cache"] == "kept"
     assert [hits(worker, prompt) for prompt in earlier] == [BLOCK, 256, 384]
     # The dead engine cached this, so the stream did not go back to its prompt.
     assert hits(worker, prompt + [TOKEN] * (BEFORE_THE_BOUNDARY + 1)) == 3 * BLOCK
     assert worker.status()["dropped_blocks"] == 0
+
+
+def test_a_damaged_state_is_computed_again(serve, tmp_path):
+    (fault := tmp_path / "fault").write_text("fill")
+    options = {"env": {"FAULTS": str(fault)}, "plugins": [ROOT / "benchmarks" / "faults"]}
+    worker = serve(*command_of("recurrent"), **options)
+    active, prompt = worker.armed(), prompt_of(0, 2 * BLOCK + 20)
+    calm = logprobs(answer(worker, prompt, max_tokens=8))
+    os.kill(active["device_pids"][0], signal.SIGUSR2)
+    worker.complete([TOKEN] * 2, 1)  # its step writes over every block
+    worker.kill()
+    worker.wait_for_role("active", other_than=active["id"])
+    assert logprobs(answer(worker, prompt, max_tokens=8)) == pytest.approx(calm, abs=1e-4)
+    assert worker.last_failover()["cache"] == "kept"
+    wait_for(lambda: worker.status()["dropped_blocks"], "a dropped block")
+
+
+def test_without_a_prefix_cache_a_recurrent_stream_is_computed_again(serve):
+    worker = serve(*command_of("recurrent"), "--no-enable-prefix-caching")
+    worker.armed()
+    whole = logprobs(answer(worker, prompt := prompt_of(0, 2 * BLOCK)))
+    rounding = np.abs(as_a_prompt(worker, prompt) - whole).mean()
+    with worker.slowed():
+        cut = answer(worker, prompt).after(6)
+        worker.kill()
+    difference = np.abs(logprobs(cut) - whole).mean()
+    print(f"{difference=:.2g}, {rounding=:.2g}")
+    assert difference <= rounding
+    assert worker.metrics()[CONTINUED] == 1 and "--shadow-kv deferred" not in worker.log
 
 
 @pytest.mark.parametrize("venv", ["vllm-oldest", "vllm", "vllm-newest"])
