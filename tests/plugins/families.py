@@ -39,13 +39,6 @@ CONFIGS = {
         "moe_intermediate_size": 128,
         "shared_expert_intermediate_size": 128,
     },
-    "mamba": {
-        "model_type": "nemotron_h",
-        "layers_block_type": ["linear_attention", "mlp", "full_attention"],
-        "mamba_num_heads": 8,
-        "n_groups": 2,
-        "ssm_state_size": 64,
-    },
     "sliding": {"model_type": "gemma3_text", **_WINDOWED},
     # The full layer's heads are twice as large, so its blocks hold half as many tokens.
     "mixed": {

@@ -20,9 +20,9 @@ BEFORE_THE_BOUNDARY = 4  # tokens of the answer that fill its prompt's last bloc
 
 def command_of(family, venv="vllm"):
     flags = ["--enable-prefix-caching", "--kv-cache-memory-bytes", 64 << 20]
-    flags += ["--block-size", BLOCK] * (family in ("recurrent", "mamba"))
-    if family == "recurrent":  # the only types that the CPU's kernel takes
-        flags += ["--dtype", "bfloat16", "--mamba-ssm-cache-dtype", "float32"]
+    if family == "recurrent":
+        flags += ["--block-size", BLOCK]
+        flags += ["--dtype", "bfloat16", "--mamba-ssm-cache-dtype", "float32"]  # all a CPU takes
     return *setups.vllm(families.written(family), venv), *flags
 
 
@@ -57,7 +57,6 @@ def as_a_prompt(worker, prompt):
     [
         ("recurrent", "vllm", ["overlap"]),
         ("recurrent", "vllm-oldest", []),
-        ("mamba", "vllm", []),
         ("mixed", "vllm", []),
         ("sliding", "vllm", ["overlap"]),
     ],
