@@ -20,12 +20,13 @@ HYBRID = {"text_config": {"layer_types": ["linear_attention", "full_attention"]}
         (DENSE, "kept", "kept"),
         ({"sliding_window": 128, "layer_types": ["sliding_attention"]}, "kept", "unknown"),
         ({"kv_lora_rank": 512}, "kept", "unknown"),
-        (HYBRID, "cold", "refused"),
-        ({"mamba_d_state": 128}, "cold", "refused"),
+        (HYBRID, "kept", "refused"),
+        ({"mamba_d_state": 128}, "kept", "refused"),
         ({"attn_type_list": [1, 1]}, "kept", "kept"),
         ({"text_config": {"attention_chunk_size": 8192}}, "cold", "cold"),
-        ({"head_dim": 256, "global_head_dim": 512, "sliding_window": 512}, "cold", "cold"),
-        ({"per_layer_config": {"5": {"head_dim": 512}}}, "cold", "cold"),
+        ({"head_dim": 256, "global_head_dim": 512, "sliding_window": 512}, "kept", "cold"),
+        ({"per_layer_config": {"5": {"head_dim": 512}}}, "kept", "cold"),
+        ({"compress_ratios": [4, 128]}, "cold", "cold"),
         ("it cannot be read", "unknown", "unknown"),
     ],
 )
@@ -90,6 +91,14 @@ def test_a_sound_command_is_accepted_and_not_run(venv, model):
     verdict = doctor(*start(venv), model, *ours)
     assert verdict["accepted"] and verdict["cache"] == "cold" and not folder.exists()
     assert verdict["cost"]["gpu_bytes"] and verdict["cost"]["spare_host_bytes"] == 0
+
+
+@pytest.mark.engine
+@pytest.mark.extended
+def test_recurrent_state_is_cold_on_vllm_with_a_drafter(model):
+    (model / "config.json").write_text(json.dumps(HYBRID))
+    drafter = ["--speculative-config", '{"method": "mtp"}']
+    assert doctor(*start("vllm"), model, *drafter)["cache"] == "cold"
 
 
 @pytest.mark.engine

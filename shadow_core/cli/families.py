@@ -27,8 +27,8 @@ def families_of(config: dict[str, Any]) -> list[str]:
         or "0" in str(has.get("attn_type_list")),
         "chunked attention": "attention_chunk_size" in has,
         "cross-attention": "is_encoder_decoder" in has or "cross_attention_layers" in has,
-        "layers of different cache sizes": any(key.startswith("compress_rat") for key in has)
-        or "head_dim" in str(has.get("per_layer_config"))
+        "compressed attention": any(key.startswith("compress_rat") for key in has),
+        "layers of different cache sizes": "head_dim" in str(has.get("per_layer_config"))
         or any(has[key] != has.get(usual) for key, usual in _SIZES.items() if key in has),
         "sparse attention": "index_topk" in has,
         "sliding windows": "sliding_window" in has and config.get("use_sliding_window", True),

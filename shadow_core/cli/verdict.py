@@ -20,6 +20,7 @@ class Reading(Struct):
     cache: tuple[str, str] | None = None  # if the options alone keep it from being kept, and why
     config: dict[str, Any] | str = "the command does not parse"  # the model's, or why there is none
     has_spare: bool = True
+    families: dict[str, str] = {}  # those that the options give another fate than the usual
 
 
 def judge(reading: Reading, families: dict[str, str], cost: dict[str, Any]) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def judge(reading: Reading, families: dict[str, str], cost: dict[str, Any]) -> d
         fates.append(("unknown", reading.config))
     else:
         for family in families_of(reading.config):
-            if (fate := families.get(family)) == "refused":
+            if (fate := (families | reading.families).get(family)) == "refused":
                 refused.append(f"a model with {family} cannot have a shadow on this engine")
             if fate is not None:
                 fates.append((fate if fate in _WORST_FIRST else "cold", f"the model has {family}"))

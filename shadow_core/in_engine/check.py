@@ -84,6 +84,7 @@ def read_command(package: str, words: list[str]) -> dict[str, Any]:
         "refused": refused,
         "cache": deferred or facts["cache"],
         "config": _config_of(facts["model"], facts["revision"], facts["overrides"]),
+        "families": facts.get("families", {}),
         "has_spare": not (options.no_spare or options.join),
     }
 

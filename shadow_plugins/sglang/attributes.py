@@ -11,6 +11,10 @@ _TREE = """
     dec_lock_ref disable evict evictable_size inc_lock_ref insert match_prefix req_to_token_pool"""
 
 ATTRIBUTES = {
+    # The command line.
+    f"{_SRT}:": "plugins?",
+    f"{_SRT}.plugins:": "load_plugins",
+    f"{_SRT}.server_args:": "ServerArgs prepare_server_args",
     # The HTTP server.
     f"{_MANAGERS}.io_struct:": "FreezeGCReq",
     f"{_MANAGERS}.io_struct:BatchStrOutput": "rids",

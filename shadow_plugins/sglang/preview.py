@@ -15,6 +15,7 @@ FAMILIES = {
     "chunked attention": "cold",
     "cross-attention": "unknown",
     "layers of different cache sizes": "cold",
+    "compressed attention": "cold",
     "sparse attention": "cold",
     "sliding windows": "unknown",
     "latent attention": "unknown",

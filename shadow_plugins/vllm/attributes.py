@@ -8,6 +8,12 @@ _CORE = "vllm.v1.core"
 _KV = "vllm.v1.kv_cache_interface"
 
 ATTRIBUTES = {
+    # The command line.
+    "vllm.entrypoints.cli:": "serve?",
+    "vllm.entrypoints.cli.serve:": "ServeSubcommand validate_parsed_serve_args",
+    "vllm.entrypoints.cli.serve:ServeSubcommand": "subparser_init",
+    "vllm.utils.argparse_utils:": "FlexibleArgumentParser",
+    "vllm.utils.argparse_utils:FlexibleArgumentParser": "add_subparsers? parse_args prog?",
     # The configuration.
     "vllm.config:VllmConfig": """
         attention_config cache_config compilation_config device_config load_config model_config
@@ -33,7 +39,11 @@ ATTRIBUTES = {
     # The API server.
     "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat": "parser_cls",
     "vllm.entrypoints.openai.models.protocol:LoRAModulePath": "path",
-    "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses": "tool_server",
+    "vllm.entrypoints.openai.responses.protocol:ResponsesRequest": "background request_id stream",
+    "vllm.entrypoints.openai.responses.protocol:ResponsesResponse": "created_at status",
+    "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses": """
+        background_tasks create_responses msg_store response_store response_store_lock
+        responses_stream_generator tool_server""",
     "vllm.outputs:CompletionOutput": "finish_reason index token_ids",
     "vllm.outputs:RequestOutput": "outputs",
     "vllm.renderers.base:BaseRenderer": "_build_tokens_prompt _tokenize_text_prompt_async>=0.35",

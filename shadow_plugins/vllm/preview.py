@@ -6,12 +6,11 @@ from typing import Any
 from shadow_plugins.vllm import command
 
 STARTS = ("vllm serve",)
-# What `worker._unkeepable` will make of each family of models. Any other keeps its cache.
+# What `keepable.why_not` will make of each family of models. Any other keeps its cache.
 FAMILIES = {
-    "recurrent state": "cold",
     "chunked attention": "cold",
     "cross-attention": "cold",
-    "layers of different cache sizes": "cold",
+    "compressed attention": "cold",
     "sparse attention": "unknown",
 }
 COST = {
@@ -34,7 +33,9 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 
 def describe(args: argparse.Namespace) -> dict[str, Any]:
-    is_off = args.enable_prefix_caching is False
+    is_off, given = args.enable_prefix_caching is False, vars(args)
+    doubts_states = args.speculative_config or given.get("use_replayssm")
+    doubts_states = doubts_states or given.get("mamba_cache_mode") == "all"
     return {
         "unsupported": command.unsupported(args),
         "listen": command.listen_of(args),
@@ -42,4 +43,5 @@ def describe(args: argparse.Namespace) -> dict[str, Any]:
         "revision": args.revision,
         "overrides": args.hf_overrides,
         "cache": ("off", "prefix caching is turned off") if is_off else None,
+        "families": {"recurrent state": "cold"} if doubts_states else {},
     }

@@ -148,7 +148,7 @@ def test_other_programs_import_only_the_watcher():
         ("{shadow-dir: /w, join: on}", Options("/w", "deferred", True)),
         (
             "{router: 'a:1', hang-timeout: 5}",
-            Options(None, "deferred", False, ["http://a:1"], None, 5),
+            Options(None, "deferred", False, ["http://a:1"], None, 5, quick_hangs=False),
         ),
     ],
 )
