@@ -45,8 +45,11 @@ class Cache(Protocol):
 class KeptCache:
     """All of it runs on the scheduler's thread."""
 
-    def __init__(self, link: KeeperLink, cache: Cache, checksums: Checksums) -> None:
+    def __init__(
+        self, link: KeeperLink, cache: Cache, checksums: Checksums, replica: int = 0
+    ) -> None:
         self._link, self._cache, self._checksums = link, cache, checksums
+        self._replica = replica  # each has a journal of its own
         self._journal: Journal | None = None
         self._lineage = ""
         self._unchecked = self._recent = np.zeros(cache.units, bool)
@@ -57,7 +60,8 @@ class KeptCache:
         return self._cache.clear(lineage)
 
     def open(self, order: orders.OpenJournal) -> None:
-        name, shape = f"journal-{self._lineage}", (self._cache.units, self._cache.width)
+        name = f"journal-{self._lineage}-{self._replica}"
+        shape = (self._cache.units, self._cache.width)
         lease = Lease(self._link.folder, order.device, name, order.fingerprint)
         size = round_up(Journal.size(*shape))
         if lease.facts is None:
@@ -126,6 +130,10 @@ class KeptCache:
         return damaged
 
     def discard(self) -> None:
+        if self._cache.journal is not None:  # it has resumed, but another replica could not
+            self._cache.journal, self.is_checked = None, True
+            self._unchecked[:] = False
+            self._cache.release()
         if self._journal is not None:
             self._journal.invalidate()
         self._cache.clear(self._lineage)

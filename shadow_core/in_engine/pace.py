@@ -1,5 +1,6 @@
 """How long the scheduler's next sign of progress may take, as the keeper's watchdog reads it."""
 
+import math
 import time
 from collections import defaultdict, deque
 
@@ -28,7 +29,7 @@ class Pace:
         """The scheduler has made progress, and what comes next may take this much longer."""
         tokens = sum(tokens for tokens, _ in self._steps)
         self._heartbeat.beat(SCHEDULER, seconds + tokens * self._per_token)
-        self._heartbeat.expect_step(0 if seconds else self._late_at)
+        self._heartbeat.expect_step(math.inf if seconds else self._late_at)
 
     def step_issued(self, tokens: int, context: int = 0, is_usual: bool = True) -> None:
         """`context` is the tokens that it attends to. An unusual step may load or encode too."""
@@ -44,7 +45,7 @@ class Pace:
         self._judge()
 
     def _judge(self) -> None:
-        self._late_at = 0.0
+        self._late_at = math.inf if self._steps else 0.0
         if self._steps and all(len(taken) >= ENOUGH_STEPS for _, taken in self._steps):
             usual = sum(max(taken) for _, taken in self._steps)
             self._late_at = time.monotonic() + max(LATE_FACTOR * usual, LEAST_LATE)

@@ -10,6 +10,7 @@ import psutil
 
 from shadow_core.base.logs import log
 from shadow_core.keeper.engine_processes import EngineProcesses
+from shadow_core.monitoring import heartbeat
 from shadow_core.protocol.engine import Explain, Whereabouts
 
 WATCH_FOR = 0.5  # the last seconds before a step is late
@@ -50,7 +51,7 @@ class LateSteps:
         return any(seen.is_compiling for seen in (await self._look()).values())
 
     def _step_due(self) -> float:
-        return max((process.heartbeat.step_due for process in self._processes.linked), default=0)
+        return heartbeat.step_due([process.heartbeat for process in self._processes.linked])
 
     def next_look(self) -> float:
         """Seconds until the step in hand should be watched."""
@@ -59,7 +60,7 @@ class LateSteps:
 
     async def finds_step_stuck(self) -> bool:
         """True if it is late, a rank has stood at one instruction, and nothing explains that."""
-        if not (due := self._step_due()) or due > time.monotonic() + WATCH_FOR:
+        if (due := self._step_due()) > time.monotonic() + WATCH_FOR:
             return False
         devices = [p.pid for p in self._processes.linked if p.device]
         with suppress(OSError, psutil.Error):

@@ -22,6 +22,16 @@ CHECK_DEADLINE = 900.0
 REPLAY_DEADLINE = 120.0
 
 
+async def _check(probe: Probe, rank: orders.RankDescription) -> orders.ProbeAnswer:
+    """Also run each path that the model has. Every stream of several tokens runs its drafter."""
+    answer = await probe.check(rank.probe)
+    for length in (300,) if rank.device == HOST else (9000, 2000, 1100, 600):
+        await probe.warm_up(length)
+    if rank.takes_images:
+        await probe.show_image()
+    return answer
+
+
 class Lifecycle:
     """Every engine starts as a shadow. The first simply finds the lock free."""
 
@@ -50,33 +60,26 @@ class Lifecycle:
         await self._reach_server()
         self._progress("checking its answers")
         async with asyncio.timeout(CHECK_DEADLINE):
-            first, *_ = await self._describe()
+            first = (ranks := await self._describe())[0]
+            probes = self._probe.of_replicas(ranks[-1].replica + 1)
             if first.probe is None:
-                await self._probe.check(None)
-                await self._exercise(first)
+                await asyncio.gather(*(_check(probe, first) for probe in probes))
                 await self._check_hooks()
                 await self._halt()
                 await self._order(orders.Seal())
                 await self._order(orders.Restart())
-            answer = await self._probe.check(first.probe)
-            await self._exercise(first)
+            answer, *_ = await asyncio.gather(*(_check(probe, first) for probe in probes))
             await self._order(orders.Trim())
             # What these allocate stays cached, so a takeover's first steps need no new memory.
             # The driver would give it only once the dead engine's is freed.
-            await self._probe.warm_up(*(8, 8) if first.device == HOST else [2000] + [16] * 15)
+            lengths = [8, 8] if first.device == HOST else [2000] + [16] * 15
+            await asyncio.gather(*(probe.warm_up(*lengths) for probe in probes))
             await self._check_hooks()
             await self._halt()
             await self._order(orders.ChecksDone())
             await self._park_memory(answer)
             if self.kv == "shared":
                 await self._order(orders.OpenJournal(first.device, first.fingerprint))
-
-    async def _exercise(self, rank: orders.RankDescription) -> None:
-        """Run each path that the model has. Every stream of several tokens runs its drafter."""
-        for length in (300,) if rank.device == HOST else (9000, 2000, 1100, 600):
-            await self._probe.warm_up(length)
-        if rank.takes_images:
-            await self._probe.show_image()
 
     async def _halt(self) -> None:
         while not all(await self._order(orders.Halt(self.lineage))):
@@ -155,10 +158,10 @@ class Lifecycle:
         async with asyncio.timeout(WAKE_DEADLINE):
             if self.kv == "shared" and self._fence.terms:
                 await self._fence.pass_faulty()
-                (kept,) = await self._order(orders.Resume(self._fence.after_fault))
-                if kept is not None:
+                kept = await self._order(orders.Resume(self._fence.after_fault))
+                if None not in kept:
                     self._quarantined = True
-                    return kept
+                    return sum(filter(None, kept))
             await self._order(orders.Discard())
             if self.kv == "shared":  # fresh pages need no fence, but these are the dead engine's
                 await self._fence.pass_far()

@@ -2,13 +2,14 @@
 
 import asyncio
 import base64
+import copy
 import json
 import math
 import re
 import secrets
 import struct
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.logs import log
@@ -70,6 +71,14 @@ class Probe:
         self._client, self._api_key, self._on_scratch = client, api_key, on_scratch
         self._model: str | None = None
         self._longest = math.inf
+        self._headers: list[tuple[bytes, bytes]] = []
+
+    def of_replicas(self, count: int) -> list[Self]:
+        """With data parallelism, one for each replica."""
+        probes = [copy.copy(self) for _ in range(count)]
+        for replica, probe in enumerate(probes if count > 1 else ()):
+            probe._headers = [(b"x-data-parallel-rank", b"%d" % replica)]
+        return probes
 
     async def wait_until_up(self) -> None:
         health = json_request("/health", api_key=self._api_key)  # under a root path it may need one
@@ -167,4 +176,6 @@ class Probe:
 
     async def _post(self, route: str, fields: Any, notes: bytes | None = None) -> Response:
         body = json.dumps({"model": self._model, **fields}).encode()
-        return await self._client.fetch(json_request(route, body, self._api_key), body, notes)
+        head = json_request(route, body, self._api_key)
+        head.headers += self._headers
+        return await self._client.fetch(head, body, notes)

@@ -10,6 +10,7 @@ import psutil
 
 from shadow_core.keeper.engine_processes import EngineProcesses, death_of, was_killed
 from shadow_core.keeper.late_steps import LateSteps
+from shadow_core.monitoring import heartbeat
 from shadow_core.monitoring.heartbeat import TICK
 from shadow_core.protocol.history import Ending
 
@@ -76,8 +77,8 @@ class Watchdog:
             await asyncio.sleep(min(2 * TICK, self._late.next_look()))
             if (now := time.monotonic()) - before > 2 * TICK + self._timeout / 2:
                 thawed = self._busy_at = now  # we were frozen, and the engine with us, no doubt
-            beats = (process.heartbeat.overdue() for process in self._processes.linked)
-            overdue = max(beats, default=0) if self._stage == "running" else 0
+            beats = [process.heartbeat for process in self._processes.linked]
+            overdue = heartbeat.overdue(beats) if self._stage == "running" else 0
             if (late := overdue > 2 * TICK) or now - surveyed > SURVEY_INTERVAL:
                 with suppress(OSError, psutil.Error):  # we are out of descriptors for now
                     self._survey(late, now - surveyed)

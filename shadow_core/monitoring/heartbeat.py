@@ -6,9 +6,11 @@ before the slow work of freeing the process's memory and closing its descriptors
 
 import ctypes
 import errno
+import math
 import mmap
 import os
 import time
+from collections.abc import Sequence
 from typing import Self
 
 TICK = 0.25  # seconds between a process's beats
@@ -23,6 +25,7 @@ class _Layout(ctypes.Structure):
         ("mutex", ctypes.c_char * 64),
         ("due", ctypes.c_double * 3),
         ("step_due", ctypes.c_double),
+        ("is_coupled", ctypes.c_bool),
     )
 
 
@@ -50,13 +53,26 @@ class Heartbeat:
         """This part has made progress, and its next step may take `allowance` seconds extra."""
         self._due[part] = time.monotonic() + allowance
 
-    def overdue(self) -> float:
+    def overdue(self, scheduler_due: float = 0) -> float:
         """Seconds since the slowest part that has ever beaten should have done so again."""
-        now = time.monotonic()
-        return max((now - due for due in self._due if due), default=0.0)
+        now, dues = time.monotonic(), list(self._due)
+        dues[SCHEDULER] = max(dues[SCHEDULER], scheduler_due)
+        return max((now - due for due in dues if due), default=0.0)
+
+    @property
+    def is_coupled(self) -> bool:
+        """Whether its scheduler's steps wait for those of the engine's other schedulers."""
+        return bool(self._shared.is_coupled)
+
+    @is_coupled.setter
+    def is_coupled(self, value: bool) -> None:
+        self._shared.is_coupled = value
 
     def expect_step(self, by: float) -> None:
-        """By earlier steps, the one in hand is late at this moment. 0 if there is no telling."""
+        """By earlier steps, the one in hand is late at this moment.
+
+        0 if there is no step, and infinite if there is no telling.
+        """
         self._shared.step_due = by
 
     @property
@@ -74,3 +90,16 @@ class Heartbeat:
             return False
         _libc.pthread_mutex_unlock(mutex)
         return True
+
+
+def overdue(engine: Sequence[Heartbeat]) -> float:
+    """Of a whole engine. A coupled scheduler has as long as the one with the longest step."""
+    latest = max((beat._due[SCHEDULER] for beat in engine if beat.is_coupled), default=0)
+    return max((beat.overdue(latest * beat.is_coupled) for beat in engine), default=0)
+
+
+def step_due(engine: Sequence[Heartbeat]) -> float:
+    """The moment at which a step of a whole engine's is late."""
+    dues = [beat.step_due for beat in engine if not beat.is_coupled]
+    dues.append(max((beat.step_due for beat in engine if beat.is_coupled), default=0))
+    return min(filter(None, dues), default=math.inf)

@@ -122,6 +122,7 @@ class RankDescription(Struct):
     shared: bool  # whether its KV cache can outlive it
     probe: ProbeAnswer | None  # the first engine's
     takes_images: bool
+    replica: int = 0  # with data parallelism
 
 
 class Describe(Order[RankDescription]):

@@ -4,6 +4,7 @@ from collections import deque
 from typing import Any
 
 from shadow_core.in_engine.streams.transcript import Step, Transcript
+from shadow_plugins.vllm import replicas
 
 _UNNOTED = ("routed_experts", "new_sampling_mask", "prompt_token_id_logprobs", "error")
 
@@ -20,11 +21,19 @@ class Call:
         self.replayed = 0  # outputs that the route has yet to take
         self.pending: dict[int, deque[Step]] = {}
         self.request_ids: list[str] = []
+        self._replicas: dict[int, int] = {}  # of each sequence, until it has been noted
+
+    async def send(self, client: Any, index: int, request: Any) -> None:
+        if (replica := replicas.place(client, request)) is not None:
+            self._replicas[index] = replica
+        await client.add_request_async(request)
 
     def note(self, index: int, output: Any) -> None:
         step: Step = {"index": index, "tokens": list(output.new_token_ids)}
         if self.prompt is not None:
             step["prompt"], self.prompt = self.prompt, None
+        if index in self._replicas:
+            step["replica"] = self._replicas.pop(index)
         if output.finish_reason is not None:
             step["finish"] = int(output.finish_reason), output.stop_reason
         if output.new_logprobs is not None:

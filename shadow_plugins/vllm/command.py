@@ -21,10 +21,7 @@ _SWITCHES = """
     data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb
     mm_encoder_only tokens_only skip_tokenizer_init
 """
-_COUNTS = """
-    api_server_count data_parallel_size pipeline_parallel_size nnodes
-    prefill_context_parallel_size decode_context_parallel_size
-"""
+_COUNTS = "api_server_count nnodes prefill_context_parallel_size"
 _VARIABLES = ("VLLM_USE_RUST_FRONTEND",)
 # The options that name a file which an engine reads as it starts.
 _FILES = """
@@ -40,8 +37,12 @@ def unsupported(args: argparse.Namespace) -> dict[str, Any]:
     found |= {name: os.environ.get(name, "0") not in ("", "0") for name in _VARIABLES}
     found["VLLM_DP_SIZE above 1"] = os.environ.get("VLLM_DP_SIZE", "1") not in ("", "0", "1")
     found["--data-parallel-rank"] = given.get("data_parallel_rank") is not None
+    found["--data-parallel-start-rank"] = given.get("data_parallel_start_rank") is not None
+    everywhere, here = args.data_parallel_size, args.data_parallel_size_local
+    found["--data-parallel-size-local below --data-parallel-size"] = here not in (None, everywhere)
     for name, refused in (
         ("distributed_executor_backend", ("ray", "external_launcher")),
+        ("data_parallel_backend", ("ray",)),
         ("load_format", ("tensorizer", "modelexpress", "ipc_cache")),
         ("mm_processor_cache_type", ("shm",)),
     ):

@@ -51,7 +51,8 @@ def table() -> list[Hook]:
             fires=False,
             optional=True,
         ),
-        Hook(f"{_CLIENT}.add_request_async", streams.submit),
+        Hook(f"{_CLIENT}.__init__", streams.make_client),
+        Hook(f"{_CLIENT}.add_request_async", streams.submit, one_object=True),
         Hook(
             f"{_OUTPUTS}:OutputProcessor.process_outputs",
             streams.record,
@@ -60,11 +61,16 @@ def table() -> list[Hook]:
         Hook(f"{_OUTPUTS}:OutputProcessor.propagate_error", server.propagate_error, fires=False),
         Hook(f"{_COLLECTOR}.get_nowait", Replay.take_now, fires=False, one_object=True),
         Hook(f"{_COLLECTOR}.get", Replay.take, fires=False, one_object=True),
-        Hook(f"{_CLIENT}.abort_requests_async", abort, ("self", "request_ids"), fires=False),
+        Hook(f"{_CLIENT}.abort_requests_async", abort, fires=False, one_object=True),
         # The engine core.
         Hook(f"{_CORE}:EngineCore._initialize_kv_caches", guarded),
-        Hook(f"{_CORE}:EngineCoreProc.run_busy_loop", scheduler.run_loop),
-        Hook(f"{_CORE}:EngineCoreProc._handle_client_request", scheduler.handle_request),
+        Hook(f"{_CORE}:EngineCoreProc.__init__", scheduler.make_core),
+        Hook(f"{_CORE}:EngineCoreProc.run_busy_loop", scheduler.run_loop, one_object=True),
+        Hook(
+            f"{_CORE}:EngineCoreProc._handle_client_request",
+            scheduler.handle_request,
+            one_object=True,
+        ),
         Hook(f"{_CORE}:EngineCore.preprocess_add_request", resume.restore_request),
         Hook(f"{_SCHEDULER}.schedule", scheduler.schedule),
         Hook(

@@ -19,7 +19,9 @@ class Prefixes:
         self._longest_hit = scheduler.kv_cache_manager.coordinator.find_longest_cache_hit
         groups = scheduler.kv_cache_config.kv_cache_groups
         self._is_full = len(groups) == 1 and versions.kinds_of(groups[0]) <= _FULL
-        self._block_size = versions.block_sizes(groups)[0] if self._is_full else 1
+        # With context parallelism a block has more tokens than any one rank keeps of it.
+        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+        self._block_size: int = managers[0].block_size if self._is_full else 1
         self.is_possible = bool(groups) and self._pool.enable_caching
         self._unfound: dict[int, Any] = {}  # requests, by the same key as below
         # By the identity of a request's list of hashes: that list, its blocks, and their ids.

@@ -15,7 +15,7 @@ from shadow_core.in_engine import plugin
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import transcript
 from shadow_core.in_engine.streams.transcript import CannotContinue, Step
-from shadow_plugins.vllm import standbys, versions
+from shadow_plugins.vllm import replicas, standbys, versions
 from shadow_plugins.vllm.call import Call
 from shadow_plugins.vllm.resume import TOKENS
 from shadow_plugins.vllm.standbys import Update
@@ -46,7 +46,7 @@ class Replay:
             await self._wait_for_all(tokens)
         for index, request in self._requests.items():
             if is_standby or self._is_running(request):
-                await self._submit(request, tokens[index], is_standby)
+                await self._submit(index, tokens[index], is_standby)
         if is_standby:
             self._catch_up()
             self._record.watch(self._catch_up)
@@ -61,7 +61,8 @@ class Replay:
     def _is_running(self, request: Any) -> bool:
         return request.request_id in self._processor.request_states
 
-    async def _submit(self, request: Any, tokens: list[int], is_standby: bool) -> None:
+    async def _submit(self, index: int, tokens: list[int], is_standby: bool) -> None:
+        request = self._requests[index]
         if tokens or is_standby:
             params = request.sampling_params = copy.copy(request.sampling_params)
             params.extra_args = (params.extra_args or {}) | {TOKENS: tokens}
@@ -69,8 +70,8 @@ class Replay:
                 params.prompt_logprobs, params.skip_reading_prefix_cache = None, False
             if is_standby:
                 params.extra_args[standbys.MARK] = True
-                _sender.waiting.add(request.request_id)
-        await self._client.add_request_async(request)
+                return await _sender.add(self._client, request)
+        return await self._call.send(self._client, index, request)
 
     def _catch_up(self) -> None:
         self._news.set()
@@ -105,6 +106,8 @@ class Replay:
                         continue
                     if state.is_prefilling:
                         versions.shorten_context(state.detokenizer, request)
+                    if request.request_id not in _sender.waiting:
+                        replicas.return_to(self._client, request, step.get("replica"))
                     call.prompt = None
                     tokens[step["index"]] += step["tokens"]
                     stats = state.stats and IterationStats()  # counted when first made
@@ -138,15 +141,15 @@ class Replay:
         return self.take_now(lambda: None) or await original()
 
 
-async def abort(original: Original, client: Any, request_ids: list[str]) -> None:
+async def abort(client: Any, original: Original, request_ids: list[str]) -> None:
     """A parked core would only pile aborts up."""
-    unscheduled = _sender.waiting.intersection(request_ids)
+    unscheduled = _sender.waiting.keys() & request_ids
     for request_id in unscheduled:
         _sender.send(client, Update(request_id, [], "drop"))
     record = transcript.current.get()
     if record is None or not record.is_standby:
         _sender.flush(client)  # an abort must not overtake the start of its request
-        await original(client, [id for id in request_ids if id not in unscheduled])
+        await original([id for id in request_ids if id not in unscheduled])
 
 
 def _rebuild(request_id: str, step: Step) -> Any:

@@ -14,7 +14,7 @@ from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.kept_cache import KeptCache
 from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
 from shadow_core.in_engine.parking import Parking
-from shadow_plugins.vllm import standby_tokens, standbys, versions
+from shadow_plugins.vllm import replicas, standby_tokens, standbys, versions
 from shadow_plugins.vllm.cache import BlockCache
 from shadow_plugins.vllm.checksums import RankChecksums
 
@@ -23,7 +23,7 @@ IN_STEP_FOR = 0.3  # seconds after a takeover
 
 class Overlap:
     """vLLM reads a step's tokens only once it has issued the next, and while it takes requests in,
-    issuing is the slow part. Its drafters count on that order; nothing else does.
+    issuing is the slow part. Its drafters and its pipelines count on that order.
     """
 
     def __init__(self, core: Any) -> None:
@@ -31,7 +31,8 @@ class Overlap:
 
     def suspend(self) -> None:
         self._until = time.monotonic() + IN_STEP_FOR
-        if not self._core.check_for_draft_tokens:
+        is_pipeline = self._core.vllm_config.parallel_config.pipeline_parallel_size > 1
+        if not (self._core.check_for_draft_tokens or is_pipeline):
             self._core.batch_queue_size = 1
 
     def step_finished(self) -> bool:
@@ -51,15 +52,24 @@ _standbys: standbys.Waiting
 _postponed: list[Any] = []  # messages that came while the engine was parked
 
 
-def run_loop(original: Original, core: Any) -> None:
+def make_core(original: Original, core: Any, *args: Any, **kwargs: Any) -> None:
+    """Coupled replicas have a subclass, with its own forms of these methods."""
+    original(core, *args, **kwargs)
+    plugin.hooks().attach(core, run_loop, core)
+    plugin.hooks().attach(core, handle_request, core)
+
+
+def run_loop(core: Any, original: Original) -> None:
     global _cache, _checksums, _choices, _kept, _overlap, _parking, _standbys
     from vllm.v1.engine import EngineCoreRequestType
 
     link = keeper_link.connect()
     with link.guard():
         _cache, _overlap = BlockCache(core), Overlap(core)
-        _choices, _standbys = Choices(link), standbys.Waiting(core, _cache)
-        _kept = KeptCache(link, _cache, _checksums := RankChecksums(core))
+        replica = replicas.index_of(core.vllm_config)
+        _choices, _standbys = Choices(link, replica), standbys.Waiting(core, _cache)
+        _kept = KeptCache(link, _cache, _checksums := RankChecksums(core), replica)
+        link.heartbeat.is_coupled = replicas.are_coupled(core.vllm_config)
         plugin.hooks().attach(core.scheduler.kv_cache_manager.coordinator, find_hit)
         if _cache.is_recurrent:
             plugin.hooks().attach(core.scheduler.kv_cache_manager.block_pool, remove_hashes)
@@ -69,7 +79,7 @@ def run_loop(original: Original, core: Any) -> None:
         on_gpu = core.vllm_config.device_config.device_type == "cuda"
         wake = functools.partial(core.input_queue.put_nowait, wakeup)
         _parking = Parking(link, _kept, wake, on_gpu, functools.partial(_attend_parked, core))
-        original(core)
+        original()
 
 
 def _check_journal_hooks() -> None:
@@ -99,19 +109,19 @@ def _attend_parked(core: Any, seconds: float) -> None:
     with suppress(queue.Empty):
         kind, message = core.input_queue.get(timeout=seconds)
         if kind.name != "WAKEUP" and not _standbys.take(_postpone, kind, message):
-            _postpone(core, kind, message)
+            _postpone(kind, message)
 
 
 def _postpone(*message: Any) -> None:
     _postponed.append(message)
 
 
-def handle_request(original: Original, core: Any, kind: Any, request: Any) -> None:
+def handle_request(core: Any, original: Original, kind: Any, request: Any) -> None:
     is_control = False
     if not _standbys.take(original, kind, request):
         if is_control := kind.name == "UTILITY":
             _parking.pace.allow(CONTROL_ALLOWANCE)
-        original(core, kind, request)
+        original(kind, request)
     # With requests running, only a finished step is progress.
     if _parking.turn(progressed=is_control or not core.scheduler.running):
         _overlap.suspend()

@@ -44,6 +44,7 @@ def prepare(args: argparse.Namespace) -> None:
     with link.guard():
         snapshot.restore(args)
         versions.give_up_kv_mapping(args)
+        args.api_server_count = 1  # with data parallelism, vLLM's default is one for each replica
         folders = [args.model_tag or args.model, args.tokenizer, args.hf_config_path]
         folders += [args.generation_config, *(lora.path for lora in args.lora_modules or ())]
         options = {"served_model_name": args.served_model_name}

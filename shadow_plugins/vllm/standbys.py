@@ -6,7 +6,7 @@ import asyncio
 from typing import Any, Literal, NamedTuple
 
 from shadow_core.in_engine.hooks import Original
-from shadow_plugins.vllm import resume, standby_tokens
+from shadow_plugins.vllm import replicas, resume, standby_tokens
 from shadow_plugins.vllm.cache import BlockCache
 
 MARK = "shadow_engine_standby"  # in a request's extra_args, and as the name of our utility call
@@ -22,22 +22,29 @@ class Sender:
     """In the API server. The updates of one pass of the event loop go together."""
 
     def __init__(self) -> None:
-        self.waiting: set[str] = set()
-        self._updates: list[Update] = []
+        self.waiting: dict[str, Any] = {}  # requests, by id
+        self._updates: dict[Any, list[Update]] = {}  # by engine core
+
+    async def add(self, client: Any, request: Any) -> None:
+        self.waiting[request.request_id] = request
+        await replicas.add_standby(client, request)
 
     def send(self, client: Any, update: Update) -> None:
+        request = self.waiting[update.request_id]
         if update.then != "wait":
-            self.waiting.discard(update.request_id)
+            del self.waiting[update.request_id]
+        if update.then == "run":
+            replicas.place(client, request)
         if not self._updates:
             asyncio.get_running_loop().call_soon(self.flush, client)
-        self._updates.append(update)
+        self._updates.setdefault(replicas.core_of(client, request), []).append(update)
 
     def flush(self, client: Any) -> None:
         from vllm.v1.engine import EngineCoreRequestType
 
-        if self._updates:
-            updates, self._updates = self._updates, []
-            client._send_input(EngineCoreRequestType.UTILITY, (0, 0, MARK, updates))
+        while self._updates:
+            core, updates = self._updates.popitem()
+            client._send_input(EngineCoreRequestType.UTILITY, (0, 0, MARK, updates), core)
 
 
 class Waiting:
@@ -76,7 +83,7 @@ class Waiting:
         if update.then != "wait":
             del self._requests[update.request_id]
         if update.then == "run":
-            handle(self._core, *added)
+            handle(*added)
 
 
 def is_standby(request: Any) -> bool:

@@ -72,11 +72,18 @@ def check_admission(original: Original, llm: Any, *args: Any, **kwargs: Any) -> 
         original(llm, *args, **kwargs)
 
 
-async def submit(original: Original, client: Any, request: Any) -> None:
+def make_client(original: Original, client: Any, *args: Any, **kwargs: Any) -> None:
+    """Data parallelism has subclasses, with their own forms of these methods."""
+    original(client, *args, **kwargs)
+    plugin.hooks().attach(client, submit)
+    plugin.hooks().attach(client, replay.abort, client)
+
+
+async def submit(original: Original, request: Any) -> None:
     if (call := _calling.get()) is not None and call.unsent is not None:
         call.unsent.append(request)
     else:
-        await original(client, request)
+        await original(request)
 
 
 async def add_request(original: Original, llm: Any, *args: Any, **kwargs: Any) -> Any:
@@ -98,8 +105,8 @@ async def add_request(original: Original, llm: Any, *args: Any, **kwargs: Any) -
         if call.record.continues:
             await replay.Replay(call, llm, queue, by_index).begin()
         else:
-            for request in requests:
-                await llm.engine_core.add_request_async(request)
+            for index, request in by_index.items():
+                await call.send(llm.engine_core, index, request)
             head_start.reached_engine.get()()
     except BaseException:
         await llm.abort(queue.request_id, internal=True)

@@ -9,7 +9,7 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.in_engine import hub, keeper_link, kv_layout, plugin
 from shadow_core.in_engine.hooks import Original
 from shadow_core.journal.rows import Units
-from shadow_plugins.vllm import keepable, versions
+from shadow_plugins.vllm import keepable, replicas, versions
 
 if TYPE_CHECKING:
     from shadow_core.in_engine.memory.rank import Rank
@@ -34,7 +34,13 @@ def _fingerprint(config: Any) -> dict[str, Any]:
         "quantization": model.quantization,
         "load format": str(config.load_config.load_format),
         "tensor parallel size": config.parallel_config.tensor_parallel_size,
+        "pipeline parallel size": config.parallel_config.pipeline_parallel_size,
+        "data parallel size": config.parallel_config.data_parallel_size,
         "expert parallel": config.parallel_config.enable_expert_parallel,
+        "KV context parallelism": [
+            config.parallel_config.decode_context_parallel_size,
+            config.parallel_config.cp_kv_cache_interleave_size,
+        ],
         "KV dtype": cache.cache_dtype,
         "block size": cache.block_size,
         "attention backend": str(config.attention_config.backend),
@@ -54,15 +60,19 @@ def init_device(original: Original, wrapper: Any) -> None:
     worker, link = wrapper.worker, keeper_link.connect()
     _worker = worker
     with link.guard():
+        replica = replicas.index_of(worker.vllm_config)
+        earlier = replica * worker.parallel_config.world_size  # ranks, of other replicas
         device = torch.device(current_platform.device_type)
         if device.type == "cuda":
             if ids := worker.parallel_config.assigned_physical_gpu_ids:
                 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 
                 set_assigned_physical_gpu_ids(ids)
-            index = current_platform.logical_device_id_to_visible_device_id(worker.local_rank)
-            device = torch.device("cuda", index)
-        _rank = Rank(link, device_name(device), worker.rank, _fingerprint(worker.vllm_config))
+            visible = current_platform.logical_device_id_to_visible_device_id
+            device = torch.device("cuda", visible(earlier + worker.local_rank))
+        number = earlier + worker.rank
+        _rank = Rank(link, device_name(device), number, _fingerprint(worker.vllm_config))
+        _rank.replica = replica
         _rank.takes_images = worker.vllm_config.model_config.is_multimodal_model
         original(wrapper)
         if device_name(worker.device) != _rank.device:

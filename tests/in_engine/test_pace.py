@@ -1,5 +1,6 @@
 """When a step counts as late, on a clock that the test moves."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -25,7 +26,7 @@ class Engine:
     def run(self, seconds, *step):
         """Returns how long the step was given, or None for the hang timeout."""
         self.pace.step_issued(*step)
-        given = self.due - self.now if self.due else None
+        given = self.due - self.now if self.due < math.inf else None
         self.now += seconds
         self.pace.step_finished()
         return given
@@ -39,7 +40,7 @@ def test_a_step_is_judged_only_by_its_like(monkeypatch):
         assert engine.run(0.01, *unlike) is None
     engine.pace.step_issued(64, 9000)
     engine.pace.allow(600)
-    assert engine.due == 0
+    assert engine.due == math.inf
 
 
 @given(st.lists(st.tuples(st.integers(1, 8), st.floats(1, 9.9), st.floats(0, 99)), min_size=50))

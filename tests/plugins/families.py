@@ -39,6 +39,14 @@ CONFIGS = {
         "moe_intermediate_size": 128,
         "shared_expert_intermediate_size": 128,
     },
+    "experts": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 2,
+        "head_dim": 64,
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+    },
     "sliding": {"model_type": "gemma3_text", **_WINDOWED},
     # The full layer's heads are twice as large, so its blocks hold half as many tokens.
     "mixed": {

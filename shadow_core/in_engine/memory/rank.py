@@ -53,7 +53,7 @@ class Rank:
         self.kv = KvMemory(self._backend, self._lease)
         self._shared = link.kv == "shared"
         link.offer(orders.Describe, self._describe)
-        self.takes_images = False
+        self.takes_images, self.replica = False, 0
         link.offer(orders.Seal, self._seal)
         link.offer(orders.Trim, self._trim)
         link.offer(orders.ParkMemory, self._park)
@@ -208,6 +208,7 @@ class Rank:
             shared=self._shared and self.kv.size > 0,
             probe=self._facts.get("probe"),
             takes_images=self.takes_images,
+            replica=self.replica,
         )
 
     def _seal(self, _: orders.Order[Any]) -> None:

@@ -1,0 +1,104 @@
+"""vLLM on several ranks: replicas, with and without shared experts, and a pipeline."""
+
+import signal
+
+import pytest
+
+from tests.harness import Stream, is_alive, wait_for
+from tests.plugins import families, setups
+from tests.plugins.clients import CONTINUED
+from tests.plugins.test_families import TOKEN, logprobs, prompt_of
+
+pytestmark = [pytest.mark.engine, pytest.mark.extended]
+
+BLOCK, ANSWER = 32, 70
+REPLICAS = ["--data-parallel-size", 2]
+
+
+def on(replica):
+    return {} if replica is None else {"X-data-parallel-rank": str(replica)}
+
+
+def hits(worker, prompt, replica=None):
+    body = {"prompt": prompt, "max_tokens": 1}
+    usage = worker.json("/v1/completions", body, headers=on(replica))["usage"]
+    return (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+
+
+def answer(worker, prompt, replica=None, **fields):
+    body = {"prompt": prompt, "max_tokens": ANSWER, "temperature": 0, "ignore_eos": True}
+    return Stream(worker.url, body | fields, headers=on(replica))
+
+
+def lose(worker, rank, number=signal.SIGKILL):
+    old = worker.engine("active")
+    worker.kill(lambda engine: sorted(engine["device_pids"])[rank], number)
+    wait_for(lambda: not any(map(is_alive, old["pids"])), timeout=120)
+    assert worker.last_failover()["cache"] == "kept"
+
+
+def finished_on(worker):
+    """How many requests each replica of the active engine has finished."""
+    counts = worker.metrics().items()
+    finished = [(name, n) for name, n in counts if name.startswith("vllm:request_success_total")]
+    return [sum(n for name, n in finished if f'engine="{r}"' in name) for r in range(2)]
+
+
+@pytest.mark.parametrize("venv", ["vllm", "vllm-oldest"])
+def test_each_stream_goes_back_to_the_replica_with_its_cache(serve, venv):
+    worker = serve(*setups.vllm(venv=venv), *REPLICAS)
+    assert len(worker.armed()["device_pids"]) == 2
+    earlier = [prompt_of(n, 2 * BLOCK + 5) for n in range(2)]
+    assert [hits(worker, earlier[replica], replica) for replica in range(2)] == [0, 0]
+    prompts = [prompt_of(10 + n, 3 * BLOCK + 5) for n in range(4)]
+    wholes = [answer(worker, prompt, cache_salt="whole") for prompt in prompts]
+    wholes = [whole.finished().text() for whole in wholes]
+
+    with worker.slowed():
+        # With a replica kept busy, vLLM puts the others where it would not put them again.
+        busy = [answer(worker, prompts[0], 0, cache_salt=str(n)).after(1) for n in range(3)]
+        cuts = [answer(worker, prompt).after(1) for prompt in prompts[:2]]
+        cuts += [answer(worker, prompts[2 + replica], replica).after(1) for replica in range(2)]
+        wait_for(lambda: worker.metrics()["shadow_engine_standbys"] == 7)
+        lose(worker, 1)
+    assert [cut.finished().text() for cut in cuts] == wholes
+    assert all(stream.finished().text() == wholes[0] for stream in busy)
+    assert worker.metrics()[CONTINUED] == 7
+    assert finished_on(worker) == [4, 3]
+    # Had a stream gone on elsewhere, both replicas would have its prompt.
+    for prompt in (*earlier, *prompts):
+        assert sorted(bool(hits(worker, prompt, r)) for r in range(2)) == [False, True]
+
+
+@pytest.mark.parametrize("experts", [["--enable-expert-parallel"], []], ids=["shared", "sliced"])
+def test_coupled_replicas_go_on_together(serve, experts):
+    command = setups.vllm(families.written("experts"))
+    worker = serve(*command, *REPLICAS, *experts, "--dtype", "bfloat16")
+    worker.armed()
+    prompt, dictated = prompt_of(0, 3 * BLOCK + 5), {"allowed_token_ids": [TOKEN], "logprobs": 0}
+    whole = logprobs(answer(worker, prompt, 1, cache_salt="whole", **dictated))
+    # The shadow follows this one too, and it ends: that must leave no replica waiting for another.
+    with worker.slowed():
+        answer(worker, prompt_of(1, 5), 0, max_tokens=4).finished()
+        cut = answer(worker, prompt, 1, **dictated).after(3)
+        lose(worker, 0)
+    assert abs(logprobs(cut) - whole).mean() < whole.std() / 5
+    assert worker.metrics()[CONTINUED] == 1 and finished_on(worker) == [0, 1]
+    assert [hits(worker, prompt, replica) for replica in range(2)] == [0, 3 * BLOCK]
+    assert worker.status()["failovers"] == 1
+
+
+def test_a_pipeline_outlives_a_death_at_one_end_and_a_hang_at_the_other(serve):
+    stages = ["--pipeline-parallel-size", 2, "--no-enforce-eager", "-cc.backend=eager"]
+    worker = serve(*setups.vllm(), *stages, env={"TORCH_COMPILE_DISABLE": "0"})
+    worker.armed()
+    earlier, prompt = prompt_of(0, 2 * BLOCK + 5), prompt_of(1, 3 * BLOCK + 5)
+    assert hits(worker, earlier) == 0
+    whole = answer(worker, prompt, cache_salt="whole").finished().text()
+    for rank, number in enumerate((signal.SIGKILL, signal.SIGSTOP)):
+        worker.armed()
+        with worker.slowed():
+            cut = answer(worker, prompt).after(3)
+            lose(worker, rank, number)
+        assert cut.finished().text() == whole and hits(worker, earlier) == 2 * BLOCK
+    assert worker.metrics()[CONTINUED] == 2 and worker.status()["dropped_blocks"] == 0

@@ -1,0 +1,44 @@
+"""When an engine with several schedulers is late."""
+
+import math
+import os
+import threading
+import time
+
+import pytest
+
+from shadow_core.monitoring import heartbeat
+from shadow_core.monitoring.heartbeat import PROCESS, SCHEDULER, Heartbeat
+
+
+@pytest.fixture(params=[False, True], ids=["apart", "coupled"])
+def engine(request):
+    """An HTTP server and two schedulers."""
+    made = []
+    # A heartbeat's memory must outlive the thread that holds its mutex.
+    thread = threading.Thread(target=lambda: made.extend(Heartbeat.create() for _ in range(3)))
+    thread.start()
+    thread.join()
+    for number, (beat, fd) in enumerate(made):
+        os.close(fd)
+        beat.is_coupled = request.param and number > 0
+    return [beat for beat, _ in made]
+
+
+def test_a_scheduler_may_wait_for_another_only_if_they_are_coupled(engine):
+    _, waiting, working = engine
+    waiting.beat(SCHEDULER, -50)
+    working.beat(SCHEDULER, 50)
+    assert (heartbeat.overdue(engine) >= 50) != waiting.is_coupled
+    waiting.beat(PROCESS, -70)
+    assert heartbeat.overdue(engine) >= 70
+
+
+def test_a_busy_replica_does_not_hide_a_stuck_one(engine):
+    _, stuck, busy = engine
+    assert heartbeat.step_due(engine) == math.inf
+    stuck.expect_step(now := time.monotonic())
+    assert heartbeat.step_due(engine) == now
+    for later in (now + 5, math.inf):
+        busy.expect_step(later)
+        assert heartbeat.step_due(engine) == (later if stuck.is_coupled else now)
