@@ -219,6 +219,17 @@ class Listen:
 
 
 @dataclass(frozen=True)
+class KvEvents:
+    """Where and how the worker publishes what its cache holds."""
+
+    endpoints: list[tuple[str, str | None]]  # for each replica: to publish, and to replay
+    topic: str
+    high_water_mark: int
+    replayed_batches: int
+    cleared: Any  # the engine's event for an empty cache
+
+
+@dataclass(frozen=True)
 class Spec:
     """All that the core needs to run an engine that it knows nothing about."""
 
@@ -230,6 +241,7 @@ class Spec:
     parks_early: bool = False  # before it has KV memory, graphs or an HTTP server
     drain_timeout: float = DRAIN_TIMEOUT
     env: dict[str, str] = field(default_factory=dict)  # for every engine
+    kv_events: KvEvents | None = None
 
 
 def in_use(args: argparse.Namespace, switches: str, counts: str) -> dict[str, Any]:

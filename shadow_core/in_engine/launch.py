@@ -11,7 +11,7 @@ from typing import NoReturn
 from shadow_core.base.allocator import check_allocator
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.processes import module_command
-from shadow_core.base.settings import DRAIN_TIMEOUT, Listen, Options, Spec
+from shadow_core.base.settings import DRAIN_TIMEOUT, KvEvents, Listen, Options, Spec
 from shadow_core.in_engine.hooks import Hooks
 from shadow_core.in_engine.snapshot import Snapshot
 from shadow_core.protocol.control import Start
@@ -39,6 +39,7 @@ def become_worker(
     drain_timeout: float | None = None,
     snapshot: Snapshot | None = None,
     arguments: list[str] | None = None,
+    kv_events: KvEvents | None = None,
 ) -> NoReturn:
     """Replace this process, and the engine that it has imported, with a small one of ours.
 
@@ -60,6 +61,7 @@ def become_worker(
         parks_early,
         drain_timeout=DRAIN_TIMEOUT if drain_timeout is None else drain_timeout,
         env=(snapshot or Snapshot()).environment(),
+        kv_events=kv_events,
     )
     module = "shadow_core.keeper.main" if options.join else "shadow_core.supervisor.main"
     sys.stdout.flush()

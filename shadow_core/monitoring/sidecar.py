@@ -111,6 +111,13 @@ def gms(folder: Folder, device: str, timeout: float) -> Sidecar:
     return Sidecar("GMS", lambda: Watched("GMS", gms_command(folder, device), timeout))
 
 
+def relay(spec: Spec) -> Sidecar:
+    command, env = module_command("shadow_core.relay.main"), Start(spec).environment()
+    return Sidecar(
+        "the relay", lambda: Watched("the relay", command, spec.options.hang_timeout, env)
+    )
+
+
 def announce_gateway(folder: Folder, spec: Spec) -> None:
     """Tell the engines not to open ports of their own."""
     records.save(folder.gateway_record, GatewayAddress(spec.listen.without_secrets()))

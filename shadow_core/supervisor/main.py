@@ -41,6 +41,7 @@ class Supervisor:
         self._news = asyncio.Event()
         self._roster = Roster(folder, self._hear)
         self._gateway = self._keep(sidecar.gateway(spec, sock))
+        self._relays = [self._keep(sidecar.relay(spec))] if spec.kv_events else []
         self._gms: dict[str, Sidecar] = {}
         self._engines: dict[str, Watched] = {}
         self._armed: set[str] = set()
@@ -136,7 +137,7 @@ class Supervisor:
                 log.error("%s", gms.failed.exception())
                 del self._gms[device]
                 self._back_off("no new engine can start without GMS")
-        for part in (self._gateway, *self._gms.values()):
+        for part in (self._gateway, *self._relays, *self._gms.values()):
             if part.failed.done():
                 raise (TransientError if self._served else ShadowError)(part.failed.exception())
 
@@ -196,7 +197,7 @@ class Supervisor:
         # Shadows go first, or one would take over.
         for group in (self._engines.keys() - active, self._engines.keys() & active):
             await asyncio.gather(*(self._engines[name].stop() for name in group))
-        await asyncio.gather(*(gms.stop() for gms in self._gms.values()))
+        await asyncio.gather(*(part.stop() for part in (*self._relays, *self._gms.values())))
         if not self._folder.is_deleted():
             with suppress(OSError):
                 _clear(self._folder)
@@ -208,6 +209,7 @@ def _clear(folder: Folder) -> None:
     for home in folder.engines.glob("*engine-*"):
         remove_home(home)
     ours = ["gms-*.held", "gms-*.sock", "gateway.sock", "supervisor.sock"]
+    ours += ["relay.sock", "relay-*.count"]
     ours += [path.name for path in (folder.history, folder.gateway_record, folder.failed_start)]
     for pattern in ours:
         for path in folder.path.glob(pattern):

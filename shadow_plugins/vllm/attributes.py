@@ -5,6 +5,7 @@
 
 _ENGINE = "vllm.v1.engine"
 _CORE = "vllm.v1.core"
+_EVENTS = "vllm.distributed.kv_events"
 _KV = "vllm.v1.kv_cache_interface"
 
 ATTRIBUTES = {
@@ -16,14 +17,17 @@ ATTRIBUTES = {
     "vllm.utils.argparse_utils:FlexibleArgumentParser": "add_subparsers? parse_args prog?",
     # The configuration.
     "vllm.config:VllmConfig": """
-        attention_config cache_config compilation_config device_config load_config model_config
-        parallel_config speculative_config""",
+        attention_config cache_config compilation_config device_config kv_events_config load_config
+        model_config parallel_config speculative_config""",
     "vllm.config:AttentionConfig": "backend",
     "vllm.config:CacheConfig": """
         block_size cache_dtype enable_prefix_caching kv_cache_memory_bytes
         mamba_cache_mode<0.35 prefix_caching_hash_algo prefix_match_unit use_replayssm>=0.32""",
     "vllm.config:CompilationConfig": "static_forward_context",
     "vllm.config:DeviceConfig": "device_type",
+    "vllm.config:KVEventsConfig": """
+        buffer_steps enable_kv_cache_events endpoint hwm max_queue_size publisher replay_endpoint
+        topic""",
     "vllm.config:LoadConfig": "load_format",
     "vllm.config:ModelConfig": """
         dtype get_vocab_size hf_config hf_overrides is_multimodal_model model quantization
@@ -76,6 +80,11 @@ ATTRIBUTES = {
     "vllm.v1.outputs:": "LogprobsLists LogprobsTensors",
     "starlette.applications:Starlette": "state? openai_serving_chat?",
     # The engine core.
+    f"{_EVENTS}:": "AllBlocksCleared BlockRemoved BlockStored KVEventBatch ZmqEventPublisher",
+    f"{_EVENTS}:BlockStored": "block_hashes group_idx medium",
+    f"{_EVENTS}:KVEventBatch": "data_parallel_rank events",
+    f"{_EVENTS}:ZmqEventPublisher": "offset_endpoint_port",
+    f"{_CORE}.block_pool:BlockHashToBlockMap": "_cache",
     f"{_ENGINE}.core:EngineCoreProc": """
         batch_queue_size check_for_draft_tokens has_work input_queue model_executor scheduler
         vllm_config""",
@@ -90,7 +99,7 @@ ATTRIBUTES = {
         find_longest_cache_hit retention_interval single_type_managers""",
     f"{_CORE}.single_type_kv_cache_manager:SingleTypeKVCacheManager": """
         block_size get_num_skipped_tokens num_cached_block req_to_blocks""",
-    f"{_CORE}.kv_cache_manager:KVCacheManager": "block_pool coordinator",
+    f"{_CORE}.kv_cache_manager:KVCacheManager": "block_pool coordinator take_events",
     f"{_CORE}.kv_cache_utils:": "NONE_HASH get_group_id init_none_hash",
     f"{_CORE}.kv_cache_utils:KVCacheBlock": """
         block_hash block_hash_num_tokens block_id is_null ref_cnt""",

@@ -5,6 +5,7 @@ import operator
 import os
 import struct
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ class BlockCache(Cache):
         self.is_caching: bool = self._pool.enable_caching
         self.had_hashes = False  # whether the cache held a block when it was cleared
         self._quarantine: list[Any] = []
+        self.on_release: Callable[[], None] = lambda: None
         self.prefixes = Prefixes(core.scheduler)
         self.vouches = self.prefixes.is_possible
         # vLLM hashes a block when it schedules the step that will write it, so a hash waits here
@@ -108,6 +110,7 @@ class BlockCache(Cache):
         self.prefixes.let_go_of_all()
         self._pool.free_blocks(self._quarantine)
         self._quarantine = []
+        self.on_release()
 
     def claim(self, blocks: list[Any]) -> None:
         if self.journal is not None and blocks:

@@ -11,11 +11,11 @@ from shadow_core.base import settings
 from shadow_core.base.settings import IN_ENGINE_VARIABLE, Listen, Options
 from shadow_core.in_engine import plugin
 from shadow_core.in_engine.hooks import Original
-from shadow_plugins.vllm import versions
+from shadow_plugins.vllm import kv_events, versions
 
 _SWITCHES = """
     grpc grpc_port headless enable_elastic_ep enable_eplb enable_fault_tolerance
-    kv_transfer_config kv_events_config kv_offloading_size ec_transfer_config ec_events_config
+    kv_transfer_config kv_offloading_size ec_transfer_config ec_events_config
     weight_transfer_config enable_sleep_mode enable_cumem_allocator enable_extensible_kv_cache
     cpu_offload_gb offload_group_size calculate_kv_scales checkpoint_prepare_on_startup
     data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb
@@ -47,7 +47,7 @@ def unsupported(args: argparse.Namespace) -> dict[str, Any]:
         ("mm_processor_cache_type", ("shm",)),
     ):
         found[f"--{name.replace('_', '-')} {given.get(name)}"] = given.get(name) in refused
-    return found
+    return found | kv_events.unsupported(args)
 
 
 def add_flags(original: Original, parser: argparse.ArgumentParser, *args: Any) -> Any:
@@ -129,4 +129,12 @@ def _become_worker(args: argparse.Namespace, options: Options) -> None:
     hooks, keys = plugin.checked(), args.api_key or [os.environ.get("VLLM_API_KEY")]
     listen, drain = listen_of(args), drain_timeout(args)
     snapshot.pinned = pinned(args)
-    launch.become_worker(hooks, options, listen, keys[0], drain_timeout=drain, snapshot=snapshot)
+    launch.become_worker(
+        hooks,
+        options,
+        listen,
+        keys[0],
+        drain_timeout=drain,
+        snapshot=snapshot,
+        kv_events=kv_events.settings_of(args),
+    )

@@ -1,7 +1,7 @@
 """All that we patch in vLLM."""
 
 from shadow_core.in_engine.hooks import Hook
-from shadow_plugins.vllm import command, versions
+from shadow_plugins.vllm import command, kv_events, versions
 
 _CORE = "vllm.v1.engine.core"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
@@ -11,6 +11,7 @@ _BUFFERS = "vllm.v1.worker.gpu.buffer_utils"
 _LOADERS = "vllm.model_executor.model_loader"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _COLLECTOR = f"{_OUTPUTS}:RequestOutputCollector"
+_EVENTS = "vllm.distributed.kv_events:ZmqEventPublisher"
 _CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
 
 # Without the flag there are only these, and nothing that `table` imports is loaded.
@@ -83,6 +84,9 @@ def table() -> list[Hook]:
             ("self", "request"),
             fires=False,
         ),
+        Hook(f"{_EVENTS}._socket_setup", kv_events.leave_to_relay, fires=False),
+        Hook(f"{_EVENTS}._publisher_thread", kv_events.leave_to_relay, fires=False),
+        Hook(f"{_EVENTS}.publish", kv_events.publish, ("self", "events"), fires=False),
         # The journal's. Where it is kept, the scheduler checks that they fire.
         Hook(f"{_POOL}.get_new_blocks", scheduler.get_new_blocks, fires=False),
         Hook(

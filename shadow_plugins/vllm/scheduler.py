@@ -14,7 +14,7 @@ from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.kept_cache import KeptCache
 from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
 from shadow_core.in_engine.parking import Parking
-from shadow_plugins.vllm import replicas, standby_tokens, standbys, versions
+from shadow_plugins.vllm import kv_events, replicas, standby_tokens, standbys, versions
 from shadow_plugins.vllm.cache import BlockCache
 from shadow_plugins.vllm.checksums import RankChecksums
 
@@ -45,6 +45,7 @@ class Overlap:
 _cache: BlockCache | None = None
 _checksums: RankChecksums
 _choices: Choices
+_events: kv_events.Publisher
 _kept: KeptCache
 _overlap: Overlap
 _parking: Parking
@@ -60,12 +61,14 @@ def make_core(original: Original, core: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def run_loop(core: Any, original: Original) -> None:
-    global _cache, _checksums, _choices, _kept, _overlap, _parking, _standbys
+    global _cache, _checksums, _choices, _events, _kept, _overlap, _parking, _standbys
     from vllm.v1.engine import EngineCoreRequestType
 
     link = keeper_link.connect()
     with link.guard():
         _cache, _overlap = BlockCache(core), Overlap(core)
+        _events = kv_events.Publisher(link, core)
+        _cache.on_release = _events.report_holdings
         replica = replicas.index_of(core.vllm_config)
         _choices, _standbys = Choices(link, replica), standbys.Waiting(core, _cache)
         _kept = KeptCache(link, _cache, _checksums := RankChecksums(core), replica)
@@ -127,6 +130,7 @@ def handle_request(core: Any, original: Original, kind: Any, request: Any) -> No
         _overlap.suspend()
         while _postponed:
             original(*_postponed.pop(0))
+    _events.flush()
 
 
 def find_hit(original: Original, *args: Any) -> Any:
@@ -155,6 +159,7 @@ def finish_step(original: Original, scheduler: Any, output: Any, *args: Any, **k
     if _cache is not None:
         tokens = output.total_num_scheduled_tokens
         _cache.mark_resume_points(output.finished_req_ids)
+        _events.flush()
         _cache.step(issued=False, finished=tokens > 0)
         if tokens:
             _parking.step_finished()

@@ -1,0 +1,31 @@
+"""From an engine's schedulers to the relay, which publishes their KV events.
+
+A *key* stands for one cached block. The relay does not read an engine's events.
+"""
+
+from shadow_core.protocol.records import Record
+
+SOCKET = "relay"
+KEY_BYTES = 12
+
+
+class CacheNews(Record, kw_only=True):
+    replica: int = 0
+    since: float = 0  # when the sender began to serve: news from before a takeover is void after it
+
+
+class Batch(CacheNews):
+    payload: bytes  # as the engine would have published it
+    # What it does, in order. A stored key comes with the event that would remove it again, a
+    # removed one with None, and an empty key stands for all.
+    changes: list[tuple[bytes, bytes | None]]
+
+
+class Holdings(CacheNews):
+    """All that the sender has cached. Whatever else was announced is gone."""
+
+    keys: bytes  # one after another, which is far quicker to send than a list
+
+
+class Cleared(CacheNews):
+    """The sender has lost count of what it announced."""

@@ -1,0 +1,1 @@
+"""The relay: it holds the sockets of KV events, so that subscribers outlive an engine."""

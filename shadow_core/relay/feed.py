@@ -1,0 +1,92 @@
+"""One replica's events as subscribers get them: numbered, and kept for those who missed some."""
+
+import mmap
+import time
+from collections import deque
+from pathlib import Path
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from shadow_core.base.errors import ShadowError
+from shadow_core.base.settings import KvEvents
+from shadow_core.protocol.kv_events import KEY_BYTES, Batch, CacheNews, Holdings
+
+END_OF_REPLAY = b"\xff" * 8
+REMOVALS_IN_A_BATCH = 1000
+
+
+def _open(kind: int, endpoint: str, high_water_mark: int) -> zmq.Socket[bytes]:
+    """The engines' rule: a publisher connects to an address that names one host."""
+    sock: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    sock.set_hwm(high_water_mark)
+    binds = kind == zmq.ROUTER or "*" in endpoint or "::" in endpoint or "ipc://" in endpoint
+    try:
+        (sock.bind if binds else sock.connect)(endpoint)
+    except zmq.ZMQError as error:
+        cause = zmq.strerror(error.errno or 0)
+        raise ShadowError(f"cannot publish KV events at {endpoint}: {cause}") from None
+    return sock
+
+
+class Feed:
+    def __init__(self, settings: KvEvents, replica: int, counter: Path) -> None:
+        """`counter` is a file, so that the numbers go on after the relay's own death."""
+        self._settings, self._replica, self._topic = settings, replica, settings.topic.encode()
+        endpoint, replay_endpoint = settings.endpoints[replica]
+        self._subscribers = _open(zmq.PUB, endpoint, settings.high_water_mark)
+        room = 2 * (settings.replayed_batches + 1)  # or a whole replay would lose its end
+        self._askers = _open(zmq.ROUTER, replay_endpoint, room) if replay_endpoint else None
+        self._recent: deque[tuple[bytes, bytes]] = deque(maxlen=settings.replayed_batches)
+        self._announced: dict[bytes, bytes] = {}  # with the event that removes each
+        with counter.open("a+b") as file:
+            file.truncate(8)
+            self._next = memoryview(mmap.mmap(file.fileno(), 8)).cast("Q")
+        self.has_begun = self._next[0] > 0
+        self.since = 0.0
+
+    def take(self, news: CacheNews) -> None:
+        if isinstance(news, Batch):
+            self._publish(news.payload)
+            for key, removal in news.changes:
+                if removal is not None:
+                    self._announced[key] = removal
+                elif key:
+                    self._announced.pop(key, None)
+                else:
+                    self._announced.clear()
+        elif isinstance(news, Holdings):
+            held = {news.keys[at : at + KEY_BYTES] for at in range(0, len(news.keys), KEY_BYTES)}
+            gone = [key for key in reversed(self._announced) if key not in held]  # ends first
+            removals = [msgspec.Raw(self._announced.pop(key)) for key in gone]
+            for start in range(0, len(removals), REMOVALS_IN_A_BATCH):
+                self._publish_own(removals[start : start + REMOVALS_IN_A_BATCH])
+        else:
+            self.clear()
+
+    def clear(self) -> None:
+        self._announced.clear()
+        self._publish_own([self._settings.cleared])
+
+    def _publish_own(self, events: object) -> None:
+        self._publish(msgspec.msgpack.encode((time.time(), events, self._replica)))
+
+    def _publish(self, payload: bytes) -> None:
+        number = self._next[0].to_bytes(8)
+        self._next[0] += 1
+        self._subscribers.send_multipart((self._topic, number, payload))
+        self._recent.append((number, payload))
+
+    async def serve_replays(self) -> None:
+        if self._askers is None:
+            return
+        askers = zmq.asyncio.Socket.from_socket(self._askers)
+        while True:
+            asker, *request = await askers.recv_multipart()
+            if len(request) != 2:
+                continue
+            first = int.from_bytes(request[1])
+            wanted = [(self._topic, *b) for b in self._recent if int.from_bytes(b[0]) >= first]
+            for frames in (*wanted, (b"", END_OF_REPLAY, b"")):
+                await askers.send_multipart((asker, b"", *frames))

@@ -1,0 +1,71 @@
+"""What a subscriber makes of vLLM's KV events, against what the engine has cached."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.harness import ROOT, refusal
+from tests.plugins import setups
+from tests.plugins.test_families import hits, prompt_of
+from tests.plugins.test_vllm_layouts import ANSWER, BLOCK, answer
+from tests.relay.subscriber import TOPIC, Subscriber
+
+pytestmark = [pytest.mark.engine, pytest.mark.extended]
+
+
+def flags(subscriber, **more):
+    config = {"enable_kv_cache_events": True, "topic": TOPIC}
+    config["endpoint"] = f"tcp://*:{subscriber.port}"
+    config["replay_endpoint"] = f"tcp://127.0.0.1:{subscriber.replay_port}"
+    return "--kv-events-config", json.dumps(config | more)
+
+
+def compare(worker, subscriber, prompts):
+    """Asking the engine caches the prompts, so this returns what it had of each before."""
+    said = [subscriber.listen().cached(prompt, BLOCK) for prompt in prompts]
+    assert said == [hits(worker, prompt) for prompt in prompts]
+    subscriber.until(lambda s: all(s.cached(p, BLOCK) > len(p) - BLOCK for p in prompts))
+    return said
+
+
+def test_events_say_what_is_cached_through_a_kill_and_damage(serve, tmp_path):
+    subscriber, fault = Subscriber(), tmp_path / "fault"
+    fault.write_text("fill")
+    options = {"env": {"FAULTS": str(fault)}, "plugins": [ROOT / "benchmarks" / "faults"]}
+    worker = serve(*setups.vllm(), *flags(subscriber), **options)
+    worker.armed()
+    assert subscriber.listen().kinds.keys() <= {"AllBlocksCleared"}
+    prompts = [prompt_of(n, n * BLOCK + 5) for n in (1, 2, 3)]
+    assert compare(worker, subscriber, prompts) == [0, 0, 0]
+
+    with worker.slowed():
+        cut = answer(worker, prompt_of(0, 2 * BLOCK - 4)).after(6)
+        worker.kill()
+    assert cut.finished().done
+    subscriber.until(lambda s: len(s.blocks) == 6 + (2 * BLOCK - 5 + ANSWER) // BLOCK)
+    assert compare(worker, subscriber, prompts) == [BLOCK, 2 * BLOCK, 3 * BLOCK]
+
+    os.kill(worker.armed()["device_pids"][0], signal.SIGUSR2)
+    worker.complete([500] * 2, 1)  # its step writes over every block
+    worker.kill()
+    subscriber.until(lambda s: not s.blocks, "the damaged blocks' removal")
+    assert compare(worker, subscriber, prompts) == [0, 0, 0]
+    assert subscriber.kinds["AllBlocksCleared"] <= 1 and worker.last_failover()["cache"] == "kept"
+    assert subscriber.replayed(0) == subscriber.batches
+
+
+def test_a_cold_takeover_is_a_clearing_on_vllm_oldest(serve):
+    subscriber, prompts = Subscriber(), [prompt_of(0, BLOCK + 5)]
+    worker = serve(*setups.vllm(venv="vllm-oldest"), *flags(subscriber), "--shadow-kv", "deferred")
+    worker.armed()
+    assert compare(worker, subscriber, prompts) == [0]
+    worker.kill()
+    subscriber.until(lambda s: not s.blocks, "the clearing")
+    assert compare(worker, subscriber, prompts) == [0] and not subscriber.kinds["BlockRemoved"]
+
+
+def test_a_port_that_would_change_is_refused(serve):
+    worker = serve(*setups.vllm(), *flags(Subscriber(), endpoint="tcp://*:0"))
+    assert "--kv-events-config with port 0" in refusal(worker, setups.PATIENCE)
