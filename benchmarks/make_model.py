@@ -3,7 +3,7 @@
     python -m benchmarks.make_model 8b DIR
 
 Its text means nothing, but its sizes and timings are real. From 100 on, token N is the word `tN`.
-`vision` is a few layers of Qwen3-VL, for tests.
+`vision` is a few layers of Qwen3-VL, for tests, and a CPU can run `vision-small`.
 """
 
 import argparse
@@ -22,6 +22,8 @@ SIZES: dict[str, dict[str, Any]] = {
     "moe": {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 4},
     "vision": {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 4}
     | {"num_attention_heads": 16, "initializer_range": 0.05},
+    "vision-small": {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    | {"num_attention_heads": 8, "initializer_range": 0.1, "tie_word_embeddings": True},
 }
 COMMON = {"vocab_size": 151_936, "max_position_embeddings": 40_960, "head_dim": 128}
 COMMON |= {
@@ -45,21 +47,22 @@ TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 
 def network(size: str) -> Any:
     text = COMMON | SIZES[size]
-    if size != "vision":
+    if "vision" not in size:
         config = transformers.AutoConfig.for_model(
             "qwen3_moe" if size == "moe" else "qwen3", **text
         )
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 5e6}
     text["rope_parameters"] |= {"mrope_section": [24, 20, 20], "mrope_interleaved": True}
-    encoder = {"depth": 3, "deepstack_visual_indexes": [0, 1], "hidden_size": 1024}
-    encoder["out_hidden_size"] = text["hidden_size"]
+    encoder = {"depth": 3, "deepstack_visual_indexes": [0, 1]}
+    encoder["hidden_size"] = encoder["out_hidden_size"] = text["hidden_size"]
+    encoder["num_heads"] = text["hidden_size"] // 64
     config = transformers.Qwen3VLConfig(text_config=text, vision_config=encoder)
     return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
 
 
 def save_tokenizer(size: str, folder: str) -> None:
-    special = {1: END} | (MEDIA_TOKENS if size == "vision" else {})
+    special = {1: END} | (MEDIA_TOKENS if "vision" in size else {})
     named = special | dict(enumerate(MARKERS, 2))
     vocabulary = {named.get(n, f"t{n}"): n for n in range(COMMON["vocab_size"])}
     splitter = Tokenizer(WordLevel(vocabulary, "t0"))
@@ -68,7 +71,7 @@ def save_tokenizer(size: str, folder: str) -> None:
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=splitter, chat_template=TEMPLATE, eos_token=END
     )
-    if size == "vision":
+    if "vision" in size:
         pixels = {"patch_size": 16, "size": {"shortest_edge": 1 << 12, "longest_edge": 1 << 18}}
         transformers.Qwen3VLProcessor(
             image_processor=transformers.Qwen2VLImageProcessor(**pixels),

@@ -44,7 +44,6 @@ def unsupported(args: argparse.Namespace) -> dict[str, Any]:
         ("distributed_executor_backend", ("ray", "external_launcher")),
         ("data_parallel_backend", ("ray",)),
         ("load_format", ("tensorizer", "modelexpress", "ipc_cache")),
-        ("mm_processor_cache_type", ("shm",)),
     ):
         found[f"--{name.replace('_', '-')} {given.get(name)}"] = given.get(name) in refused
     return found | kv_events.unsupported(args)

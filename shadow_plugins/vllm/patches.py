@@ -11,6 +11,7 @@ _BUFFERS = "vllm.v1.worker.gpu.buffer_utils"
 _LOADERS = "vllm.model_executor.model_loader"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _COLLECTOR = f"{_OUTPUTS}:RequestOutputCollector"
+_RING = "vllm.distributed.device_communicators.shm_object_storage"
 _EVENTS = "vllm.distributed.kv_events:ZmqEventPublisher"
 _CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
 
@@ -25,7 +26,15 @@ def table() -> list[Hook]:
     from shadow_core.in_engine import idling, metrics, shared_files, snapshot
     from shadow_core.in_engine.keeper_link import guarded
     from shadow_core.in_engine.streams import frontend
-    from shadow_plugins.vllm import resume, scheduler, server, standby_tokens, streams, worker
+    from shadow_plugins.vllm import (
+        media,
+        resume,
+        scheduler,
+        server,
+        standby_tokens,
+        streams,
+        worker,
+    )
     from shadow_plugins.vllm.replay import Replay, abort
 
     return [
@@ -44,6 +53,7 @@ def table() -> list[Hook]:
         *frontend.hooks(server.ROUTES),
         Hook("vllm.renderers.base:BaseRenderer.__init__", streams.make_renderer),
         Hook(versions.TOKENIZE, streams.tokenize, fires=False, one_object=True),
+        Hook(f"{_RING}:SingleWriterShmObjectStorage.put", media.put, fires=False, on_demand=True),
         Hook("vllm.v1.engine.async_llm:AsyncLLM.generate", streams.generate, fires=False),
         Hook("vllm.v1.engine.async_llm:AsyncLLM.add_request", streams.add_request),
         Hook(

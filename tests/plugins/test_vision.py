@@ -1,4 +1,4 @@
-"""A vision model on a GPU. Run it in an environment that has vLLM's CUDA build."""
+"""A vision model. Run the GPU's test in an environment that has vLLM's CUDA build."""
 
 import base64
 import io
@@ -10,10 +10,11 @@ import sys
 
 import pytest
 
-from tests.harness import ROOT, Stream, request
+from tests.harness import ROOT, Stream, program, request, wait_for
+from tests.plugins import setups
 from tests.plugins.setups import Stock
 
-pytestmark = [pytest.mark.gpu, pytest.mark.engine, pytest.mark.extended]
+pytestmark = [pytest.mark.engine, pytest.mark.extended]
 # With this many tokens in a step, torch puts a buffer for image features beside the weights.
 FLAGS = """
     --host 127.0.0.1 --served-model-name vision --max-num-batched-tokens 4096 --max-model-len 8192
@@ -42,6 +43,7 @@ def first_token(server, seed):
     return token["token"], pytest.approx(token["logprob"], abs=0.1)
 
 
+@pytest.mark.gpu
 def test_images_get_the_stock_answers_through_a_kill(serve, started, tmp_path):
     pytest.importorskip("vllm")
     if not (model := os.environ.get("SHADOW_TEST_VISION_MODEL")):
@@ -63,3 +65,37 @@ def test_images_get_the_stock_answers_through_a_kill(serve, started, tmp_path):
     assert first_token(worker, 2) == first_token(stock, 2)
     assert worker.metrics()['shadow_engine_requests_carried_total{how="continued"}'] == 1
     assert (worker.status()["failovers"], worker.last_failover()["cache"]) == (1, "kept")
+
+
+def test_images_in_shared_memory_are_continued_and_standbys_do_not_fill_it(serve, tmp_path):
+    make = [
+        program("vllm", "python"),
+        "-m",
+        "benchmarks.make_model",
+        "vision-small",
+        tmp_path / "m",
+    ]
+    subprocess.run(make, cwd=ROOT, check=True)
+    flags = "--served-model-name vision --mm-processor-cache-type shm --mm-processor-cache-gb 0.006"
+    flags += " --distributed-executor-backend mp --skip-mm-profiling --limit-mm-per-prompt.video 0"
+    env = {"VLLM_OBJECT_STORAGE_SHM_BUFFER_NAME": f"test-{os.getpid()}"}
+    worker = serve(*setups.vllm(tmp_path / "m"), *flags.split(), env=env)
+    worker.armed()
+
+    def chat(seed, count, **fields):
+        return Stream(worker.url, about_an_image(seed, max_tokens=count, **fields), CHAT)
+
+    def text(stream):
+        assert stream.finished().done and stream.error is None
+        return "".join(event["choices"][0]["delta"].get("content", "") for event in stream.events)
+
+    whole = text(chat(0, 30, cache_salt="whole"))
+    with worker.slowed():
+        others = [text(chat(seed, 4)) for seed in (1, 2, 3)]
+        cut = chat(0, 30).after(3)
+        wait_for(lambda: worker.metrics()["shadow_engine_standbys"])
+        worker.kill()
+    assert text(cut) == whole and not any(map(whole.startswith, others))
+    assert worker.last_failover()["cache"] == "kept"
+    assert text(chat(4, 4)) == text(chat(4, 4)) and text(chat(5, 1))
+    assert sum(n for name, n in worker.metrics().items() if "mm_cache_hits_total" in name) == 1

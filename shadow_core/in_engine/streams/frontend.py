@@ -6,6 +6,7 @@ import json
 import logging
 import socket
 import sys
+import threading
 from collections.abc import Collection
 from typing import Any
 
@@ -28,6 +29,8 @@ from shadow_core.protocol import engine as messages
 
 _tasks: list[asyncio.Task[None]] = []
 _takes_standbys = True
+_parked = threading.Event()
+is_parked = _parked.is_set  # then every request is a standby
 
 
 async def _read_body(receive: Receive) -> bytes:
@@ -217,11 +220,13 @@ async def _start_server(
     def open_to_clients(_: messages.Serve) -> None:
         metrics.forget()  # the standbys that came and went
         app.serving = True
+        _parked.clear()
         if responses is not None:
             responses.open()
             asyncio.run_coroutine_threadsafe(inherit(responses), loop)
 
     _tasks.append(asyncio.create_task(serve()))
     beat()
+    link.before_parking(_parked.set)
     link.offer(messages.Halt, halt, loop.call_soon_threadsafe)
     link.offer(messages.Serve, open_to_clients)
