@@ -33,6 +33,8 @@ from shadow_plugins.vllm.cache import BlockCache
 BLOCK, WINDOW, STEPS = 16, 24, 400
 # Each group's kind and block size, and the tokens between two hashes.
 LAYOUTS = {
+    "dense": ([("full", BLOCK)], BLOCK),
+    "context on two ranks": ([("halved full", BLOCK)], BLOCK),
     "recurrent": ([("full", BLOCK), ("state", BLOCK), ("state", BLOCK)], BLOCK),
     "hits within a block": ([("full", BLOCK), ("state", BLOCK)], 4),
     "saved in mid-step": ([("full", BLOCK), ("saving state", BLOCK)], BLOCK),
@@ -51,7 +53,8 @@ def group(name, kind, size):
     saving = (
         {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1} if can_save else {}
     )
-    kind = kind.removeprefix("saving ")
+    size //= 1 + kind.startswith("halved")
+    kind = kind.split()[-1]
     heads = {"block_size": size, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
     state = {"block_size": size, "shapes": ((8,),), "dtypes": (torch.float32,)}
     if hasattr(kv, "ManagerConfig"):
@@ -77,6 +80,7 @@ class Engine:
         cache = kv.KVCacheConfig(num_blocks=blocks, kv_cache_tensors=[], kv_cache_groups=groups)
         cache.prefix_cache_retention_interval = 0
         config.cache_config.num_gpu_blocks = blocks
+        config.parallel_config.decode_context_parallel_size = 1 + ("halved" in layout[0][0])
         config.scheduler_config.async_scheduling = is_ahead
         self.scheduler = (AsyncScheduler if is_ahead else Scheduler)(
             vllm_config=config,
@@ -193,6 +197,9 @@ def take_over(shadow, standbys):
     needed = {id for request in standbys for id in used_by(request, find)}
     assert {*shadow.cache.urgent()} == needed
     assert {block.block_id for block in shadow.pool.blocks if block.ref_cnt} == needed
+    for request in standbys:
+        asked = request.block_hashes, request.num_tokens - 1
+        assert shadow.cache.prefixes.find(find, *asked)[0][1] == find(*asked)[1]
     hooks._cache, hooks._kept = shadow.cache, SimpleNamespace(is_checked=False, vouch=vouch)
     for request in standbys:
         assert not used_by(request, functools.partial(hooks.find_hit, find)) & (unchecked | damaged)
