@@ -1,6 +1,8 @@
 """Following the active engine's prefix cache, and proving it intact before it is used."""
 
 import mmap
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import numpy as np
@@ -54,6 +56,7 @@ class KeptCache:
         self._lineage = ""
         self._unchecked = self._recent = np.zeros(cache.units, bool)
         self.is_checked = True
+        self.checking: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def clear(self, lineage: str) -> bool:
         self._lineage = lineage
@@ -91,7 +94,8 @@ class KeptCache:
             journal.claim(np.flatnonzero(self._recent))
             self._unchecked &= ~self._recent
             # Kernels read past a sequence's end, and a NaN there survives their masks.
-            self._checksums.wipe(np.flatnonzero(~self._unchecked))
+            with self.checking():
+                self._checksums.wipe(np.flatnonzero(~self._unchecked))
         if after_fault or not self._cache.vouches:
             self._check(np.flatnonzero(self._unchecked))
             self.follow()
@@ -122,9 +126,10 @@ class KeptCache:
         if self._journal is None or not len(units := units[self._unchecked[units]]):
             return NO_UNITS
         self._unchecked[units] = False
-        if len(damaged := self._checksums.damaged(self._journal.unchanged(np.unique(units)))):
-            self._journal.claim(damaged)
-            self._checksums.wipe(damaged)
+        with self.checking():
+            if len(damaged := self._checksums.damaged(self._journal.unchanged(np.unique(units)))):
+                self._journal.claim(damaged)
+                self._checksums.wipe(damaged)
         if dropped := len(damaged[~self._recent[damaged]]):  # a recent one may lack its sum
             self._link.tell(orders.Dropped(dropped))
         return damaged

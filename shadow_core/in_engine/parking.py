@@ -2,8 +2,8 @@
 
 import queue
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from shadow_core.in_engine.keeper_link import KeeperLink, get_ready
 from shadow_core.in_engine.kept_cache import KeptCache
@@ -29,6 +29,8 @@ class Parking:
     ) -> None:
         self._cache, self._attend = cache, attend or self._take_order
         self.pace = Pace(link.heartbeat, on_gpu)
+        if not on_gpu:  # a CPU takes seconds to check a large cache
+            cache.checking = self._unhurried
         self._follow_at = 0.0
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._parked = False
@@ -48,7 +50,7 @@ class Parking:
         link.offer(orders.Resume, self._resume, dispatch)
         link.offer(orders.Discard, lambda _: cache.discard(), dispatch)
         link.offer(orders.Restart, self._restart, dispatch)
-        link.offer(orders.Release, self._release, dispatch)
+        link.offer(orders.Release, lambda _: cache.release(), dispatch)
 
     def turn(self, progressed: bool = True) -> bool:
         """True if the engine has just been promoted."""
@@ -85,7 +87,6 @@ class Parking:
         self._cache.open(order)
 
     def _resume(self, order: orders.Resume) -> int | None:
-        self.pace.allow(orders.WAKE_DEADLINE)  # a CPU takes seconds to check a large cache
         kept = self._cache.resume(order.after_fault)
         self._parked = kept is None
         return kept
@@ -94,6 +95,8 @@ class Parking:
         self._cache.restart()
         self._parked = False
 
-    def _release(self, _: orders.Release) -> None:
+    @contextmanager
+    def _unhurried(self) -> Iterator[None]:
         self.pace.allow(orders.WAKE_DEADLINE)
-        self._cache.release()
+        yield
+        self.pace.allow()
