@@ -74,8 +74,7 @@ def table() -> list[Hook]:
         Hook(f"{_COLLECTOR}.get", Replay.take, fires=False, one_object=True),
         Hook(f"{_CLIENT}.abort_requests_async", abort, fires=False, one_object=True),
         # The engine core.
-        Hook(f"{_CORE}:EngineCore._initialize_kv_caches", guarded),
-        Hook(f"{_CORE}:EngineCoreProc.__init__", scheduler.make_core),
+        Hook(f"{_CORE}:EngineCore._initialize_kv_caches", scheduler.make_core),
         Hook(f"{_CORE}:EngineCoreProc.run_busy_loop", scheduler.run_loop, one_object=True),
         Hook(
             f"{_CORE}:EngineCoreProc._handle_client_request",

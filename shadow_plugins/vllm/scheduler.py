@@ -53,11 +53,12 @@ _standbys: standbys.Waiting
 _postponed: list[Any] = []  # messages that came while the engine was parked
 
 
-def make_core(original: Original, core: Any, *args: Any, **kwargs: Any) -> None:
-    """Coupled replicas have a subclass, with its own forms of these methods."""
-    original(core, *args, **kwargs)
+def make_core(original: Original, core: Any, *args: Any, **kwargs: Any) -> Any:
+    """A core loads its plugins in the middle of its constructor, which then calls this."""
+    # Coupled replicas have a subclass, with its own forms of these methods.
     plugin.hooks().attach(core, run_loop, core)
     plugin.hooks().attach(core, handle_request, core)
+    return keeper_link.guarded(original, core, *args, **kwargs)
 
 
 def run_loop(core: Any, original: Original) -> None:

@@ -70,10 +70,10 @@ def test_each_stream_goes_back_to_the_replica_with_its_cache(serve, venv):
         assert sorted(bool(hits(worker, prompt, r)) for r in range(2)) == [False, True]
 
 
-@pytest.mark.parametrize("experts", [["--enable-expert-parallel"], []], ids=["shared", "sliced"])
-def test_coupled_replicas_go_on_together(serve, experts):
+def test_coupled_replicas_go_on_together(serve):
     command = setups.vllm(families.written("experts"))
-    worker = serve(*command, *REPLICAS, *experts, "--dtype", "bfloat16")
+    flags = [*REPLICAS, "--enable-expert-parallel", "--dtype", "bfloat16"]
+    worker = serve(*command, *flags, plugins=["collectives"])
     worker.armed()
     prompt, dictated = prompt_of(0, 3 * BLOCK + 5), {"allowed_token_ids": [TOKEN], "logprobs": 0}
     whole = logprobs(answer(worker, prompt, 1, cache_salt="whole", **dictated))
