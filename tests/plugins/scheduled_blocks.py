@@ -200,6 +200,8 @@ def take_over(shadow, standbys):
     for request in standbys:
         asked = request.block_hashes, request.num_tokens - 1
         assert shadow.cache.prefixes.find(find, *asked)[0][1] == find(*asked)[1]
+    if len(shadow.manager.coordinator.single_type_managers) == 1:
+        vouch(shadow.cache.urgent())  # as a takeover does, so a hit leaves out what is held
     hooks._cache, hooks._kept = shadow.cache, SimpleNamespace(is_checked=False, vouch=vouch)
     for request in standbys:
         assert not used_by(request, functools.partial(hooks.find_hit, find)) & (unchecked | damaged)
