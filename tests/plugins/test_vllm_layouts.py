@@ -72,7 +72,7 @@ def test_each_stream_goes_back_to_the_replica_with_its_cache(serve, venv):
 
 def test_coupled_replicas_go_on_together(serve):
     command = setups.vllm(families.written("experts"))
-    flags = [*REPLICAS, "--enable-expert-parallel", "--dtype", "bfloat16"]
+    flags = [*REPLICAS, "--dtype", "bfloat16"]  # each has a slice of every expert
     worker = serve(*command, *flags, plugins=["collectives"])
     worker.armed()
     prompt, dictated = prompt_of(0, 3 * BLOCK + 5), {"allowed_token_ids": [TOKEN], "logprobs": 0}
