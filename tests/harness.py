@@ -229,11 +229,33 @@ class Worker(View, Process):
         View.__init__(self, folder or home / "worker", port or free_port())
         flags = ["--port", self.port, "--shadow-engine", "--shadow-dir", self.folder]
         flags += ["--shadow-no-spare"] * (not spare)
-        Process.__init__(self, [*command, *flags], home / "worker.log", env)
+        self.command = [*command, *flags]
+        Process.__init__(self, self.command, home / "worker.log", env)
         self.patience = patience
 
     def check_alive(self):
         assert self.process.poll() is None, self.log[-6000:]
+
+
+class Reload(Process):
+    """`shadow-engine reload --json`, in the background. `command` of None is the same again."""
+
+    def __init__(self, worker, command, *options):
+        self.output = worker.log_path.with_name(f"reload-{time.monotonic_ns()}.json")
+        words = [*CLI, "reload", "--dir", worker.folder, "--json", *options]
+        words += [] if command is None else ["--", *command]
+        redirect = ["sh", "-c", 'exec "$@" >"$0"', self.output]
+        super().__init__([*redirect, *words], self.output.with_suffix(".log"))
+
+    def reaches(self, text, timeout=60):
+        wait_for(lambda: text in self.log or self.process.poll() is not None, text, timeout)
+        assert text in self.log, self.log
+        return self
+
+    def result(self, timeout=120):
+        code, result = self.process.wait(timeout), json.loads(self.output.read_text())
+        assert code == (result["error"] is not None)
+        return result
 
 
 class Stream(threading.Thread):

@@ -145,6 +145,10 @@ class Folder:
     def term_record(self, engine: str) -> Path:
         return self.engines / engine / "term.json"
 
+    def unshared(self, edition: str) -> Path:
+        """It exists once that edition has tried the weights of the one before, in vain."""
+        return self.path / f"edition-{edition}.unshared"
+
     def socket(self, name: str) -> str:
         """A socket's address in this process. Going through a descriptor keeps it short."""
         return f"/proc/self/fd/{self._fd}/{name}.sock"

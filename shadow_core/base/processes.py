@@ -9,9 +9,11 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn
 
 import uvloop
 
@@ -21,6 +23,7 @@ from shadow_core.base.errors import EXIT_DIED, EXIT_REFUSED, ShadowError, Transi
 TETHER_VARIABLE = "SHADOW_ENGINE_TETHER"
 BEAT_VARIABLE = "SHADOW_ENGINE_BEAT"  # a pipe by which a child shows that its event loop turns
 BEAT_INTERVAL = 0.5
+LAST_LINES, LONGEST_LINE = 500, 1000
 STOP_NOW = signal.SIGUSR1  # SIGINT would print a traceback in a child that is still importing
 
 
@@ -41,6 +44,11 @@ def module_command(module: str, *args: str) -> list[str]:
 def raise_descriptor_limit() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def path_for_others(fd: int) -> str:
+    """Where other processes can open this descriptor's file, for as long as it is open here."""
+    return f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
 
 
 def container() -> int:
@@ -65,10 +73,9 @@ async def readable(fd: int) -> None:
         loop.remove_reader(fd)
 
 
-def _relay(source: IO[bytes], target: int, speaker: str) -> None:
-    with source:
-        for line in iter(lambda: source.readline(1 << 20), b""):
-            logs.relay(target, speaker, line)
+class Line(NamedTuple):
+    at: float  # on the monotonic clock
+    text: str
 
 
 class Child:
@@ -80,6 +87,7 @@ class Child:
         env: Mapping[str, str],
         fds: Sequence[int] = (),
         speaker: str | None = None,
+        cwd: str | None = None,
     ) -> None:
         read_end, self._tether = os.pipe()
         output = subprocess.PIPE if speaker else None
@@ -88,6 +96,7 @@ class Child:
                 command,
                 env={**os.environ, **env, TETHER_VARIABLE: str(read_end)},
                 pass_fds=[read_end, *fds],
+                cwd=cwd,
                 start_new_session=True,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -100,13 +109,22 @@ class Child:
             raise
         finally:
             os.close(read_end)
+        self.last_errors: deque[Line] = deque(maxlen=LAST_LINES)  # of its stderr, with a speaker
         self._relays = [
-            threading.Thread(target=_relay, args=(source, target, speaker), daemon=True)
+            threading.Thread(target=self._relay, args=(source, target, speaker), daemon=True)
             for source, target in [(self._process.stdout, 1), (self._process.stderr, 2)]
             if source
         ]
         for relay in self._relays:
             relay.start()
+
+    def _relay(self, source: IO[bytes], target: int, speaker: str) -> None:
+        with source:
+            for line in iter(lambda: source.readline(1 << 20), b""):
+                logs.relay(target, speaker, line)
+                if target == 2:
+                    text = line[:LONGEST_LINE].decode(errors="replace").rstrip()
+                    self.last_errors.append(Line(time.monotonic(), text))
 
     def signal(self, number: int) -> None:
         if self._process.returncode is None:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,9 @@ from shadow_core.base.errors import EXIT_REFUSED, ShadowError
 
 # Set in all processes of an engine. TensorRT-LLM passes on only variables with its own prefix.
 IN_ENGINE_VARIABLE = "TRTLLM_SHADOW_ENGINE_MEMBER"
+# Set for the command of a reload: a descriptor that leads to the supervisor.
+RELOAD_VARIABLE = "SHADOW_ENGINE_RELOAD"
+FIRST_EDITION = "1"
 HANG_TIMEOUT = 10.0
 HOLD_TIMEOUT = 180.0
 DRAIN_TIMEOUT = 30.0
@@ -54,6 +58,12 @@ def _kv_mode(text: str) -> str:
     return text.strip().lower()
 
 
+def _edition(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,64}", text := text.strip(), re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not 1 to 64 letters, digits, _, . and -")
+    return text
+
+
 def folder_name(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("the folder's name is empty")
@@ -80,6 +90,12 @@ def add_flags(parser: argparse.ArgumentParser, errors: Sequence[ShadowError] = (
         "--shadow-join",
         action=Switch,
         help="Start one engine, which joins the worker in --shadow-dir.",
+    )
+    add(
+        "--shadow-edition",
+        type=_edition,
+        metavar="NAME",
+        help="With --shadow-join: a new name lets this engine's command differ from the other's.",
     )
     add(
         "--shadow-no-spare",
@@ -127,6 +143,7 @@ class Options:
     dir: str | None = None
     kv: str = "shared"
     join: bool = False
+    edition: str = FIRST_EDITION
     router: list[str] = field(default_factory=list)
     advertise: str | None = None
     hang_timeout: float = HANG_TIMEOUT
@@ -143,10 +160,14 @@ class Options:
             if given:
                 flag = next(iter(given)).replace("_", "-")
                 raise ShadowError(f"--shadow-{flag} needs --shadow-engine")
+            if RELOAD_VARIABLE in os.environ:  # or a stock engine would start beside the worker
+                raise ShadowError("the command of a reload needs --shadow-engine")
             return None
         options = cls(**given, quick_hangs="hang_timeout" not in given)
         if options.join and not options.dir:
             raise ShadowError("--shadow-join needs --shadow-dir, the folder of the worker to join")
+        if "edition" in given and not options.join:
+            raise ShadowError("--shadow-edition needs --shadow-join; use `shadow-engine reload`")
         if options.advertise and not options.router:
             raise ShadowError("--shadow-advertise needs --shadow-router")
         if options.hang_timeout < 1:

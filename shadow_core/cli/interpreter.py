@@ -28,14 +28,20 @@ def _python_of(script: Path) -> list[str]:
     return [str(beside) if beside.exists() else sys.executable]
 
 
-def invocation_of(command: list[str]) -> Invocation:
-    """As in a shell, it may begin with `NAME=value`."""
+def locate(command: list[str]) -> tuple[dict[str, str], list[str]]:
+    """The `NAME=value` with which it may begin, as in a shell, and the rest with a whole path."""
     command = command[command[:1] == ["env"] :]
-    given = list(itertools.takewhile(re.compile(r"\w+=").match, command))
-    env = os.environ | dict(word.split("=", 1) for word in given)
-    program, *rest = command[len(given) :] or [""]
-    if (path := shutil.which(program, path=env.get("PATH"))) is None:
+    words = list(itertools.takewhile(re.compile(r"\w+=").match, command))
+    given = dict(word.split("=", 1) for word in words)
+    program, *rest = command[len(words) :] or [""]
+    if (path := shutil.which(program, path=(os.environ | given).get("PATH"))) is None:
         raise ShadowError(f"the program {program!r} was not found")
+    return given, [os.path.abspath(path), *rest]
+
+
+def invocation_of(command: list[str]) -> Invocation:
+    given, (path, *rest) = locate(command)
+    env = os.environ | given
     if _PYTHON.fullmatch(name := Path(path).name):
         return Invocation([path], ["python", *itertools.dropwhile("-u".__eq__, rest)], env)
     return Invocation(_python_of(Path(path)), [name, *rest], env)

@@ -5,14 +5,14 @@ import asyncio
 import importlib.metadata
 import os
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from shadow_core.base import listener, processes, settings
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
 from shadow_core.base.settings import HANG_TIMEOUT, HOLD_TIMEOUT, Listen, Options, Spec
-from shadow_core.cli import doctor, drill, dynamo, status
+from shadow_core.cli import doctor, drill, dynamo, reload, status
 from shadow_core.monitoring import sidecar
 from shadow_core.pages.backend import HOST
 
@@ -21,6 +21,16 @@ def _count(text: str) -> int:
     if not text.strip().isdecimal() or not 1 <= int(text) <= 1024:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to 1024")
     return int(text)
+
+
+def _add_handover_flags(add: Callable[..., object]) -> None:
+    add(
+        "--timeout",
+        type=settings.seconds,
+        metavar="SECONDS",
+        help="Wait this long for responses that cannot be continued. Default: 30, or 0 if forced.",
+    )
+    add("--force", action="store_true", help="Then cut those that are left, instead of refusing.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,13 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     add = command("check", status.check, "A health check for containers: exit 0 if it passes.")
     add("what", choices=["ready", "engine", "gms", "gateway"])
     add = command("switchover", status.switchover, "Hand over to the shadow on purpose.")
-    add(
-        "--timeout",
-        type=settings.seconds,
-        metavar="SECONDS",
-        help="Wait this long for responses that cannot be continued. Default: 30, or 0 if forced.",
-    )
-    add("--force", action="store_true", help="Then cut those that are left, instead of refusing.")
+    _add_handover_flags(add)
+    add = command("reload", reload.run, "Change the engine's options, version or weights.")
+    _add_handover_flags(add)
+    add("--json", action="store_true")
+    add("words", nargs="*", metavar="-- COMMAND", help="The new command. Default: the same again.")
     command("forget", status.forget, "Accept again the bodies of requests that killed engines.")
     add = command("drill", drill.run, "Kill the active engine under load, and report the gap.")
     add(

@@ -52,6 +52,7 @@ def _describe(engine: EngineStatus) -> dict[str, Any]:
         "pid": state.pid,
         "pids": engine.pids,
         "device_pids": engine.device_pids,
+        "edition": state.edition,
         "kv": state.kv,
         "memory": state.memory,
     }
@@ -95,9 +96,11 @@ async def show(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(status, indent=2))
         return 0
+    is_mixed = len({engine["edition"] for engine in status["engines"]}) > 1
     for engine in status["engines"]:
         memory = ", ".join(f"{kind} {_gib(size)}" for kind, size in engine["memory"].items())
         detail = engine["phase"] + (f"; KV {engine['kv']}; {memory}" if memory else "")
+        detail += f"; edition {engine['edition']}" * is_mixed
         print(f"{engine['id']:14} {engine['role']:9} pid {engine['pid']:<8} {detail}")
     if spare := status["spare"]:
         print(f"{spare['id']:14} {'spare':9} pid {spare['pid']:<8} {spare['phase']}")
@@ -112,7 +115,9 @@ async def show(args: argparse.Namespace) -> int:
         line = "Requests suspected of killing an engine: {suspected}; waiting now: {waiting}; "
         line += "longest wait: {longest_wait_seconds:.1f} s. Bodies refused: {refused_bodies}."
         print(line.format(**suspects))
-    if (supervisor := status["supervisor"]) and supervisor["failed_starts"]:
+    if (supervisor := status["supervisor"]) and supervisor["reloading"]:
+        print("A reload is under way.")
+    if supervisor and supervisor["failed_starts"]:
         print(
             f"Failed starts in a row: {supervisor['failed_starts']}; next try in "
             f"{supervisor['retry_in']} s. Last error: {supervisor['last_error'] or 'see the log'}"

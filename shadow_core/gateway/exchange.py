@@ -14,6 +14,7 @@ from shadow_core.gateway.inquiry import Case
 from shadow_core.gateway.quarantine import Quarantine
 from shadow_core.gateway.standbys import Progress, Standby
 from shadow_core.gateway.switch import Outcome, Switch, Upstream
+from shadow_core.protocol.editions import Lineage, continues
 from shadow_core.protocol.notes import ERROR_EVENTS
 from shadow_core.protocol.tunnel import (
     Body,
@@ -50,6 +51,7 @@ class Exchange:
         self._body: list[bytes] = []
         self._charged = 0
         self._notes: bytearray | None = bytearray()  # None once they cannot continue the answer
+        self._lineage: Lineage | None = None  # of the engine that made the last of them
         self._once = False
         self.outcome: Outcome | None = None
         self._carried_as: Outcome | None = None  # until the next engine has it
@@ -157,6 +159,13 @@ class Exchange:
                 await self._news.wait()
 
     def board(self, upstream: Upstream) -> None:
+        if not continues(upstream.lineage, self._lineage):  # no answer is made by two models
+            if self._delivered:
+                return self.fail(failures.cut("the model changed, so this response cannot go on"))
+            self.standby.drop()
+            self._notes = None
+            self._carried_as = self.outcome = self.outcome and "resent"
+        self._lineage = upstream.lineage
         self._upstream, self._paused, self._reply = upstream, False, None
         self._withheld = bytearray()
         self._notes = self._notes or bytearray()  # if they were lost, nothing was delivered
@@ -168,6 +177,7 @@ class Exchange:
         self._id = self.standby.promote(client, self, self._notes) or client.open(
             self, self._head, self._body, bytes(self._notes), logged
         )
+        return None
 
     def _get_off(self) -> None:
         self.case.over = True

@@ -96,7 +96,7 @@ async def serve(args: argparse.Namespace) -> int:
     server = _Server(gateway, listen)
     await switch.roster.meet()
     background(switch.roster.run())
-    background(standbys.keep_up(gateway.exchanges, switch.shadow))
+    background(standbys.keep_up(gateway.exchanges, switch.follower))
     background(gateway.quarantine.run())
     if args.only:
         serving = asyncio.create_task(_serve_one_engine(server, switch, folder, listen))

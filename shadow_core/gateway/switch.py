@@ -14,6 +14,7 @@ from shadow_core.base.settings import Spec
 from shadow_core.gateway.failures import Failure, unavailable
 from shadow_core.monitoring.roster import Roster
 from shadow_core.protocol.control import Carried, Leaving, Released, State, Watch
+from shadow_core.protocol.editions import continues
 from shadow_core.protocol.engine_client import EngineClient
 from shadow_core.protocol.history import Ending, Outcomes
 
@@ -28,8 +29,8 @@ Outcome = Literal["continued", "resent", "suspected", "failed"]
 class Upstream:
     """One engine's tunnel, and the requests that are on it."""
 
-    def __init__(self, engine: str, switch: "Switch") -> None:
-        self.engine = engine
+    def __init__(self, state: State, switch: "Switch") -> None:
+        self.engine, self.lineage = state.id, state.term.lineage
         self.client = EngineClient(lambda: switch.lose(self))
         self.connected = False
         self.planned = False  # its end is no death
@@ -83,7 +84,7 @@ class Switch:
 
     def ready(self) -> Upstream | None:
         """The engine to use at once."""
-        draining = self._leaving is not None and self._leaving.how == "drain"
+        draining = self._leaving is not None and self._leaving.how != "handover"
         usable = self._active is not None and self._active.connected and not self.is_judging
         return self._active if usable and not draining and not self._released else None
 
@@ -109,17 +110,21 @@ class Switch:
 
     @property
     def is_armed(self) -> bool:
-        return self._leaving is None and self.shadow() is not None
+        return self._leaving is None and self._shadow() is not None
 
     def passengers(self) -> set[Passenger]:
         return self._active.passengers if self._active else set()
 
-    def shadow(self) -> EngineClient | None:
-        """The parked engine that takes standbys."""
+    def follower(self) -> EngineClient | None:
+        """The parked engine, if it can take standbys."""
+        shadow, active = self._shadow(), self.state.term.lineage if self.state else None
+        return shadow.client if shadow and continues(shadow.lineage, active) else None
+
+    def _shadow(self) -> Upstream | None:
         for state in self.roster.with_role("shadow"):
             upstream = self._upstreams.get(state.id)
             if upstream is not None and upstream.connected:
-                return upstream.client
+                return upstream
         return None
 
     def admit(self, passenger: Passenger, timeout: float | None = None) -> None:
@@ -210,7 +215,7 @@ class Switch:
         states = [s for s in self.roster.engines.values() if self._only in (None, s.id)]
         for state in states:
             if state.role != "starting" and state.id not in self._upstreams and not self.closed:
-                self._upstreams[state.id] = Upstream(state.id, self)
+                self._upstreams[state.id] = Upstream(state, self)
                 background(self._connect(self._upstreams[state.id]))
         # A keeper that was killed may look alive for a moment after its successor has spoken.
         active = [state for state in states if state.role == "active"]
@@ -250,7 +255,9 @@ class Switch:
 
         def needs_it(passenger: Passenger) -> bool:
             patient = passenger in earlier and loop.time() < give_up
-            return leaving.how == "drain" or passenger.fragile or (patient and passenger.unanswered)
+            return (
+                leaving.how != "handover" or passenger.fragile or (patient and passenger.unanswered)
+            )
 
         loop = asyncio.get_running_loop()
         earlier = set(self.passengers())

@@ -1,7 +1,8 @@
 """GMS, the GPU memory service: it holds one device's pages and never maps them.
 
 Pages come in named sets. A connection is the lease on one set: the first to open it writes it,
-others wait, and if the writer leaves before it commits, the set is gone.
+others wait, and if the writer leaves before it commits, the set is gone. Each edition has sets
+of its own, which may hold the same pages as those of the edition before.
 """
 
 import asyncio
@@ -9,9 +10,10 @@ import os
 import re
 import secrets
 import sys
+import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from shadow_core.base import processes
 from shadow_core.base.errors import ShadowError
@@ -19,7 +21,7 @@ from shadow_core.base.folder import Folder, try_lock
 from shadow_core.base.logs import log
 from shadow_core.pages.backend import HOST, PAGE
 from shadow_core.pages.devices import open_backend
-from shadow_core.protocol import gms, transport
+from shadow_core.protocol import editions, gms, transport
 from shadow_core.protocol.records import Refusal
 from shadow_core.protocol.transport import Channel, Listener
 
@@ -28,8 +30,8 @@ MAX_SIZE = 1 << 44
 
 
 def _name(value: str) -> str:
-    if not re.fullmatch(r"[\w-]{1,64}", value, re.ASCII):
-        raise ShadowError("GMS names are 1 to 64 letters, digits, _ and -")
+    if not re.fullmatch(r"[\w.-]{1,64}", value, re.ASCII):
+        raise ShadowError("GMS names are 1 to 64 letters, digits, _, . and -")
     return value
 
 
@@ -39,13 +41,35 @@ def _size(value: int) -> int:
     return value
 
 
+class Key(NamedTuple):
+    name: str
+    edition: str | None
+
+
+@dataclass(eq=False)
+class Page:
+    """Several sets may hold it. Its memory is ours until none does."""
+
+    fd: int
+    size: int
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, os.close, self.fd)
+
+
 @dataclass
 class PageSet:
-    name: str
+    key: Key
     fingerprint: dict[str, Any]
     generation: str
-    pages: dict[str, tuple[int, int]] = field(default_factory=dict)  # descriptor, size
+    pages: dict[str, Page] = field(default_factory=dict)
     facts: gms.Facts | None = None  # set by the commit
+    on_offer: dict[str, Page] = field(default_factory=dict)  # the forerunner's, until then
+    clients: int = 0
+
+    def fetch(self, start: int) -> tuple[dict[str, int], list[int]]:
+        batch = list(self.pages.items())[start:][: transport.MAX_FDS]
+        return {name: page.size for name, page in batch}, [page.fd for _, page in batch]
 
     def make_room(self, pages: list[str]) -> None:
         if len({*self.pages, *pages}) != len(self.pages) + len(pages):
@@ -58,7 +82,8 @@ class Service:
     def __init__(self, folder: Folder, device: str) -> None:
         self._folder, self._device = folder, device
         self._backends = {False: open_backend(device), True: open_backend(HOST)}
-        self._sets: dict[str, PageSet] = {}
+        self._sets: dict[Key, PageSet] = {}
+        self._retained: gms.Retain | None = None
 
     async def converse(self, channel: Channel) -> None:
         lease: PageSet | None = None
@@ -69,17 +94,21 @@ class Service:
                     request, fds = await channel.next(gms.GmsRequest)
                     if isinstance(request, gms.GetGmsStatus):
                         channel.reply(request, self._status())
+                    elif isinstance(request, gms.Retain):
+                        self._retained = request
+                        self._drop_unused()
+                        channel.reply(request, None)
                     elif lease is None:
                         if not isinstance(request, gms.Open):
                             raise ShadowError("GMS expects 'open' first")
                         lease = await self._open(request, channel)
-                        channel.reply(request, gms.Opened(lease.generation, lease.facts))
+                        lease.clients += 1
+                        earlier = self._offer_forerunner(lease) if lease.facts is None else None
+                        channel.reply(request, gms.Opened(lease.generation, lease.facts, earlier))
                     elif lease.facts is None:
                         channel.reply(request, None, self._write(lease, request, fds))
                     elif isinstance(request, gms.Fetch):
-                        batch = list(lease.pages.items())[request.start :][: transport.MAX_FDS]
-                        sizes = {page: size for page, (_, size) in batch}
-                        channel.reply(request, sizes, [fd for _, (fd, _) in batch])
+                        channel.reply(request, *lease.fetch(request.start))
                     else:
                         raise ShadowError("a committed set can only be fetched")
                 except ShadowError as error:
@@ -87,25 +116,54 @@ class Service:
                 finally:
                     transport.close_all(fds)
         finally:
-            if lease is not None and lease.facts is None:
-                del self._sets[lease.name]
-                transport.close_all(fd for fd, _ in lease.pages.values())
+            if lease is not None:
+                lease.clients -= 1
+                if lease.facts is None:
+                    self._drop(lease)
+                self._drop_unused()
 
     def _status(self) -> gms.GmsStatus:
-        sizes = (size for held in self._sets.values() for _, size in held.pages.values())
-        return gms.GmsStatus(os.getpid(), self._device, sum(sizes))
+        pages = {page for held in self._sets.values() for page in held.pages.values()}
+        return gms.GmsStatus(os.getpid(), self._device, sum(page.size for page in pages))
+
+    def _is_retained(self, key: Key) -> bool:
+        if (retained := self._retained) is None:
+            return True
+        return key.edition == retained.edition if key.edition else key.name in retained.common
+
+    def _drop_unused(self) -> None:
+        for held in list(self._sets.values()):
+            if not (held.clients or self._is_retained(held.key)):
+                self._drop(held)
+                with suppress(OSError):
+                    gms.held_lock(self._folder, self._device, *held.key).unlink()
+
+    def _drop(self, held: PageSet) -> None:
+        del self._sets[held.key]
+        held.pages, held.on_offer = {}, {}
+
+    def _offer_forerunner(self, new: PageSet) -> gms.Forerunner | None:
+        """That of the edition which serves, or else the oldest."""
+        others = sorted(self._sets.values(), key=lambda held: not self._is_retained(held.key))
+        for other in others:
+            if other.key.name == new.key.name and other.facts is not None:
+                new.on_offer = other.pages
+                sizes = {name: page.size for name, page in other.pages.items()}
+                return gms.Forerunner(other.fingerprint, other.facts, sizes)
+        return None
 
     async def _open(self, request: gms.Open, channel: Channel) -> PageSet:
         if request.device != self._device:
             raise ShadowError(f"this GMS serves {self._device}, not {request.device!r}")
-        name, fingerprint = _name(request.set), request.fingerprint
+        key = Key(_name(request.set), None if request.edition is None else _name(request.edition))
+        fingerprint = request.fingerprint
         returning = None if request.generation is None else _name(request.generation)
         while True:
-            self._check_fingerprint(fingerprint)
-            found = self._sets.get(name)
-            if found is None and (returning or not self._held_elsewhere(name)):
-                self._sets[name] = PageSet(name, fingerprint, returning or secrets.token_hex(8))
-                return self._sets[name]
+            if (found := self._sets.get(key)) is not None:
+                self._check_fingerprint(found.fingerprint, fingerprint)
+            elif returning or not self._held_elsewhere(key):
+                self._sets[key] = PageSet(key, fingerprint, returning or secrets.token_hex(8))
+                return self._sets[key]
             if found is not None and found.facts is not None:
                 if returning not in (None, found.generation):
                     raise ShadowError("GMS holds other pages under this name")
@@ -114,21 +172,19 @@ class Service:
                 await asyncio.wait_for(channel.readable(), 0.02)
                 raise ConnectionResetError("the client left while it waited")
 
-    def _held_elsewhere(self, name: str) -> bool:
-        fd = try_lock(gms.held_lock(self._folder, self._device, name))
+    def _held_elsewhere(self, key: Key) -> bool:
+        fd = try_lock(gms.held_lock(self._folder, self._device, *key))
         if fd is not None:
             os.close(fd)
         return fd is None
 
-    def _check_fingerprint(self, theirs: dict[str, Any]) -> None:
-        for held in self._sets.values():
-            ours = held.fingerprint
-            if keys := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
-                detail = "; ".join(f"{k} is {ours.get(k)!r}, not {theirs.get(k)!r}" for k in keys)
-                raise ShadowError(
-                    f"the GMS in {self._folder.path} holds another model or configuration "
-                    f"({detail}); use another folder, or stop that worker and its GMS"
-                )
+    def _check_fingerprint(self, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+        if keys := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
+            detail = "; ".join(f"{k} is {ours.get(k)!r}, not {theirs.get(k)!r}" for k in keys)
+            raise ShadowError(
+                f"the GMS in {self._folder.path} holds another model or configuration ({detail}); "
+                f"{editions.TO_ADOPT}"
+            )
 
     def _write(self, lease: PageSet, request: gms.GmsRequest[Any], fds: list[int]) -> list[int]:
         """Returns the descriptors for the reply."""
@@ -136,23 +192,28 @@ class Service:
             case gms.Allocate():
                 page, size = _name(request.page), _size(request.size)
                 lease.make_room([page])
-                fd = self._backends[request.host].create(size)
-                lease.pages[page] = fd, size
-                return [fd]
+                lease.pages[page] = Page(self._backends[request.host].create(size), size)
+                return [lease.pages[page].fd]
+            case gms.Borrow():
+                if _name(request.page) not in lease.on_offer:
+                    raise ShadowError(f"the edition before has no page {request.page}")
+                lease.make_room([request.page])
+                lease.pages[request.page] = lease.on_offer[request.page]
+                return [lease.pages[request.page].fd]
             case gms.Free():
                 if _name(request.page) not in lease.pages:
                     raise ShadowError(f"GMS has no page {request.page}")
-                os.close(lease.pages.pop(request.page)[0])
+                del lease.pages[request.page]
             case gms.Restore():
                 sizes = {_name(page): _size(size) for page, size in request.pages.items()}
                 if len(sizes) != len(fds):
                     raise ShadowError("GMS needs one descriptor for each restored page")
                 lease.make_room(list(sizes))
-                lease.pages.update(zip(sizes, zip(fds, sizes.values(), strict=True), strict=True))
+                lease.pages.update(zip(sizes, map(Page, fds, sizes.values()), strict=True))
                 fds.clear()
             case gms.Commit():
-                lease.facts = request.facts
-                log.info("holds %s (%d pages)", lease.name, len(lease.pages))
+                lease.facts, lease.on_offer = request.facts, {}
+                log.info("holds %s (%d pages)", lease.key.name, len(lease.pages))
             case _:
                 raise ShadowError(f"a writer cannot send {type(request).__name__}")
         return []

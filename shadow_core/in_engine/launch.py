@@ -12,6 +12,7 @@ from shadow_core.base.allocator import check_allocator
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.processes import module_command
 from shadow_core.base.settings import DRAIN_TIMEOUT, Listen, Options, Spec
+from shadow_core.in_engine import proposal
 from shadow_core.in_engine.hooks import Hooks
 from shadow_core.in_engine.snapshot import Snapshot
 from shadow_core.protocol.control import Start
@@ -63,4 +64,5 @@ def become_worker(
     )
     module = "shadow_core.keeper.main" if options.join else "shadow_core.supervisor.main"
     sys.stdout.flush()
+    proposal.submit_if_reloading(spec)
     os.execve(sys.executable, module_command(module), os.environ | Start(spec).environment())

@@ -1,7 +1,7 @@
 """The files that the user's command names, as they were at the start, for each engine to come.
 
-They are kept in the memory of the user's own process, which lasts as long as the worker. There
-nobody can edit or delete them.
+They are kept in the memory of the process that the user first started, which lasts as long as the
+worker. There nobody can edit or delete them.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from shadow_core.in_engine import proposal
 from shadow_core.in_engine.hooks import Original
 from shadow_core.protocol import records
 from shadow_core.protocol.engine import KeptFiles
@@ -55,7 +56,7 @@ class Snapshot:
                 contents, fd = Path(path).read_bytes(), os.memfd_create("shadow-engine-file", 0)
                 with open(fd, "wb", closefd=False) as copy:
                     copy.write(contents)
-                self._files[path] = f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
+                self._files[path] = proposal.hold(fd)
         return self._files.get(path)
 
     def keep_named(self, args: argparse.Namespace, options: str, variables: str) -> None:

@@ -19,7 +19,7 @@ from shadow_core.base.processes import Child, background, describe_exit, readabl
 from shadow_core.base.settings import IN_ENGINE_VARIABLE, Spec
 from shadow_core.keeper import priority
 from shadow_core.monitoring.heartbeat import Heartbeat
-from shadow_core.protocol import records, transport
+from shadow_core.protocol import editions, records, transport
 from shadow_core.protocol.engine import EngineRequest, EngineSettings, Event, Fail, Offer, Order
 from shadow_core.protocol.history import Ending
 from shadow_core.protocol.records import Answer, R, Record
@@ -88,6 +88,7 @@ class EngineProcesses:
         self.linked: list[LinkedProcess] = []
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay in sight
         env = {IN_ENGINE_VARIABLE: records.encode(settings).decode(), "PYTHONUNBUFFERED": "1"}
+        env[editions.VARIABLE] = spec.options.edition
         self._top = Child(spec.command, env | spec.env, speaker=settings.engine)
         self._watches = [background(self._watch_top())]
 

@@ -14,11 +14,11 @@ class HistoryWriter:
     def __init__(self, folder: Folder, roster: Roster, announce: Callable[[History], None]) -> None:
         self._folder, self._roster, self._announce = folder, roster, announce
 
-    def of(self, lineage: str) -> History:
+    def of(self, family: str) -> History:
         """The history, without what belonged to another set of pages."""
         history = self._roster.history
-        if history.lineage != lineage:
-            history.lineage, history.first_answer = lineage, None
+        if history.family != family:
+            history.family, history.first_answer = family, None
             history.changes, history.choices = {}, {}
         return history
 

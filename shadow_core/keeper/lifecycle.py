@@ -1,7 +1,6 @@
 """The order of an engine's life: start, check, park, wait for the lock, take over."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Callable
 
@@ -9,7 +8,8 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
 from shadow_core.base.settings import Spec
-from shadow_core.keeper.engine_processes import EngineProcesses
+from shadow_core.keeper.ancestry import Ancestry
+from shadow_core.keeper.engine_processes import EngineProcesses, LinkedProcess
 from shadow_core.keeper.fence import Fence
 from shadow_core.keeper.probe import Probe
 from shadow_core.pages.backend import HOST
@@ -41,7 +41,7 @@ class Lifecycle:
         self._probe = Probe(self._client, spec.api_key, on_scratch=not spec.parks_early)
         self.kv = spec.options.kv
         self.memory: dict[str, int] = {}
-        self.lineage = ""
+        self.ancestry = Ancestry(folder, spec, processes, self._probe)
         self._quarantined = False
         self._inherited: dict[str, str] = {}
         self._phase_ends: dict[str, float] = {}
@@ -52,7 +52,7 @@ class Lifecycle:
         async with asyncio.timeout(CHECK_DEADLINE):
             first, *_ = await self._describe()
             if first.probe is None:
-                await self._probe.check(None)
+                await self.ancestry.check()
                 await self._exercise(first)
                 await self._check_hooks()
                 await self._halt()
@@ -79,7 +79,14 @@ class Lifecycle:
             await self._probe.show_image()
 
     async def _halt(self) -> None:
-        while not all(await self._order(orders.Halt(self.lineage))):
+        """The HTTP server stores answers, which a change of cache leaves good."""
+        lineage, servers = self.ancestry.lineage, self._processes.takers(orders.Serve)
+
+        def halt(process: LinkedProcess) -> orders.Halt:
+            return orders.Halt(lineage.answers if process in servers else lineage.cache)
+
+        takers, ask = self._processes.takers(orders.Halt), self._processes.ask
+        while not all(await asyncio.gather(*(ask(taker, halt(taker)) for taker in takers))):
             await asyncio.sleep(0.01)
 
     async def _reach_server(self) -> None:
@@ -91,8 +98,7 @@ class Lifecycle:
 
     async def _describe(self) -> list[orders.RankDescription]:
         ranks = sorted(await self._order(orders.Describe()), key=lambda rank: rank.rank)
-        generations = "".join(rank.generation for rank in ranks)
-        self.lineage = hashlib.sha256(generations.encode()).hexdigest()[:16]
+        await self.ancestry.learn()
         self.kv = "shared" if all(rank.shared for rank in ranks) else "deferred"
         return ranks
 
@@ -108,7 +114,7 @@ class Lifecycle:
         self.memory = {key: sum(rank[key] for rank in held) for key in held[0]}
 
     async def inherit(self, history: History) -> None:
-        if history.lineage == self.lineage and history.choices != self._inherited:
+        if history.family == self.ancestry.lineage.family and history.choices != self._inherited:
             choices = dict(history.choices)
             await self._order(orders.Inherit(choices))
             self._inherited = choices
@@ -152,16 +158,20 @@ class Lifecycle:
         return (await asyncio.gather(self._give_kv(), self._order(orders.Serve())))[0]
 
     async def _give_kv(self) -> int | None:
+        own, earlier = self.ancestry.lineage, [term.lineage for term in self._fence.terms]
+        is_ours = all(theirs and theirs.cache == own.cache for theirs in earlier)
         async with asyncio.timeout(WAKE_DEADLINE):
-            if self.kv == "shared" and self._fence.terms:
+            if self.kv == "shared" and earlier and is_ours:
                 await self._fence.pass_faulty()
                 (kept,) = await self._order(orders.Resume(self._fence.after_fault))
                 if kept is not None:
                     self._quarantined = True
                     return kept
             await self._order(orders.Discard())
-            if self.kv == "shared":  # fresh pages need no fence, but these are the dead engine's
-                await self._fence.pass_far()
+            if self.kv == "deferred":  # it may need the memory of another edition's pages
+                self.ancestry.retain()
+            elif any(theirs is None or theirs.kv & own.kv for theirs in earlier):
+                await self._fence.pass_far()  # fresh pages need no fence, but these were in use
             await self._order(orders.Wipe())
             await self._order(orders.Restart())
         return None
@@ -203,6 +213,6 @@ class EarlyParkingLifecycle(Lifecycle):
             await self._check_hooks()
             answer = await self._probe.check(history.first_answer)
             history.first_answer = history.first_answer or answer
-            await self._order(orders.Halt(self.lineage))
+            await self._halt()
             await self._order(orders.ChecksDone())
             await self._order(orders.Serve())

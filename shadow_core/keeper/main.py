@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from shadow_core.base import logs, processes
-from shadow_core.base.errors import EXIT_DIED, EXIT_REFUSED, ShadowError
+from shadow_core.base.errors import EXIT_DIED, EXIT_REFUSED, ShadowError, TransientError
 from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
 from shadow_core.base.processes import background
@@ -61,7 +61,9 @@ class Keeper:
         self._roster = Roster(folder, self._hear_peer, but=engine)
         self._watchers = Watchers(self._state, lambda: self._roster.history, self._hear_watcher)
         self._history = HistoryWriter(folder, self._roster, self._watchers.announce)
-        self._departure = Departure(self._roster, self._watchers, address, self._announce)
+        self._departure = Departure(
+            self._roster, self._watchers, address, self._term, self._announce
+        )
         self._listener = Listener(folder.keeper_socket(engine))
         failed = records.load(folder.failed_start, FailedStart)
         self._earlier_hangs = failed.hangs if failed else 0
@@ -111,6 +113,7 @@ class Keeper:
 
     async def _live(self) -> None:
         await self._lifecycle.park()
+        self._term.lineage = self._lifecycle.ancestry.lineage
         self._processes.watch_helpers()
         self._parked = True
         self._processes.set_lowered(False)
@@ -125,6 +128,7 @@ class Keeper:
         self._spawn(self._address.register(stale, self._note_url))
         await asyncio.sleep(0.05)  # not during the takeover
         self._processes.set_expendable(False)
+        self._lifecycle.ancestry.retain()
         # The next start needs the dead engine's memory, but must not wait for it for ever.
         self._loop.call_later(GONE_DEADLINE, self._start_lock.give_up)
         await self._lifecycle.settle()
@@ -158,7 +162,8 @@ class Keeper:
         await self._lifecycle.pass_fence(elected)
         self._term.since, self._term.took_over = time.monotonic(), bool(self._fence.terms)
         self._publish_term()
-        failover = await self._lifecycle.take_over(self._history.of(self._lifecycle.lineage))
+        history = self._history.of(self._lifecycle.ancestry.lineage.family)
+        failover = await self._lifecycle.take_over(history)
         self._become("active")
         self._history.promoted(failover)
         self._serving.set()
@@ -179,7 +184,8 @@ class Keeper:
             try:
                 await work
             except ShadowError as error:
-                self._processes.end(Ending("error", str(error), transient=False))
+                transient = isinstance(error, TransientError)
+                self._processes.end(Ending("error", str(error), transient=transient))
             except TimeoutError:
                 self._processes.end(Ending("hang", f"timed out while {self._phase}"))
             except Exception as error:
@@ -220,6 +226,7 @@ class Keeper:
             term=self._term,
             leaving=self._departure.leaving,
             ended=self._term.ending is not None,
+            edition=self._spec.options.edition,
             is_spare=self._is_spare,
         )
 
@@ -242,6 +249,7 @@ class Keeper:
         self._watchdog.starting(phase, waiting)
         if phase != self._phase:
             self._phase = phase
+            self._announce()
             log.info("%s", phase)
 
     async def _show_progress(self) -> None:
@@ -261,6 +269,8 @@ class Keeper:
         self._fence.hear(state)
         if state.role == "active" and not state.ended and not self._serve_lock.is_held:
             self._processes.set_expendable(True)
+        if self._role == "active" and state.edition != self._spec.options.edition:
+            self._lifecycle.ancestry.retain()  # GMS may have restarted since it was told
         if not self._parked:
             serving = self._roster.with_role("active")
             self._processes.set_lowered(any(HOST in active.devices for active in serving))
@@ -271,6 +281,8 @@ class Keeper:
                 self._address.gateway_is_at(address)
             case control.Withdraw():
                 self._spawn(self._address.withdraw())
+            case control.Dismiss() if not self._serve_lock.is_held:
+                self._processes.end(Ending("stopped", "it made room for another engine"))
             case control.Carried() | control.KeeperDied() if self._role == "active":
                 self._history.amend(self._engine, message)
 
@@ -321,7 +333,7 @@ class Keeper:
             case control.Switchover():
                 if self._role != "active":
                     raise ShadowError(f"{self._engine} is not active")
-                await self._departure.hand_over(request.timeout, request.force)
+                await self._departure.hand_over(request.timeout, request.force, channel.is_readable)
                 self._processes.end(Ending("switchover", "it was asked to hand over"))
                 channel.reply(request, None)
 

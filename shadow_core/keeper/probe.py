@@ -27,6 +27,10 @@ MIN_COSINE = 0.99
 IMAGE_SIDE = 448
 
 
+class Disagreement(ShadowError):
+    pass
+
+
 def agree(ours: ProbeAnswer, theirs: ProbeAnswer) -> bool:
     if (len(ours.logprobs), len(ours.vectors)) != (len(theirs.logprobs), len(theirs.vectors)):
         return False
@@ -71,6 +75,11 @@ class Probe:
         self._model: str | None = None
         self._longest = math.inf
 
+    @property
+    def served(self) -> tuple[str | None, int | None]:
+        """The model's name, and the length of its longest sequence."""
+        return self._model, None if self._longest == math.inf else int(self._longest)
+
     async def wait_until_up(self) -> None:
         health = json_request("/health", api_key=self._api_key)  # under a root path it may need one
         while (await self._client.fetch(health)).status >= 400:
@@ -85,7 +94,7 @@ class Probe:
         """This engine's answer, which must be the first engine's, if there has been one."""
         answer = await self._answer()
         if first is not None and not agree(answer, first):
-            raise ShadowError(
+            raise Disagreement(
                 f"this engine disagrees with the first on a fixed prompt: {answer} against {first}"
             )
         return answer

@@ -1,7 +1,6 @@
 """A live view of a worker's engines. A keeper's connection closing is the news of its death."""
 
 import asyncio
-import select
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -94,9 +93,7 @@ class Roster:
                 channel.send(self._greeting)
 
     def _read(self, engine: str) -> None:
-        poll = select.poll()
-        poll.register(self._channels[engine], select.POLLIN)
-        while engine in self._channels and poll.poll(0):
+        while engine in self._channels and self._channels[engine].is_readable():
             try:
                 record: Record = self._channels[engine].receive(State, History)[0]
             except BadRecord as error:

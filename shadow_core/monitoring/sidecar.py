@@ -36,10 +36,12 @@ class Watched:
         timeout: float,
         env: Mapping[str, str] = {},
         fds: Sequence[int] = (),
+        cwd: str | None = None,
     ) -> None:
         self._beats, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         try:
-            self._child = Child(command, {**env, BEAT_VARIABLE: str(theirs)}, [*fds, theirs])
+            env = {**env, BEAT_VARIABLE: str(theirs)}
+            self._child = Child(command, env, [*fds, theirs], cwd=cwd)
         except OSError:
             os.close(self._beats)
             raise

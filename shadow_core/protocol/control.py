@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from shadow_core.base.settings import Listen, Spec
+from shadow_core.base.settings import FIRST_EDITION, Listen, Spec
 from shadow_core.protocol import records
 from shadow_core.protocol.history import History, Outcomes, Term
 from shadow_core.protocol.records import R, Record, Request
@@ -37,7 +37,7 @@ class Leaving(Struct, frozen=True):
     """The active engine means to end, and waits for each gateway to say `Released`."""
 
     serial: int
-    how: Literal["handover", "drain"]
+    how: Literal["handover", "finish", "drain"]  # to finish is to hand over with nothing open
 
 
 class State(Record):
@@ -57,6 +57,7 @@ class State(Record):
     term: Term
     leaving: Leaving | None = None
     ended: bool = False
+    edition: str = FIRST_EDITION
     is_spare: bool = False  # it may not use its devices until the shadow is promoted or dies
 
     @property
@@ -83,6 +84,10 @@ class Released(FromWatcher):
 
 class Withdraw(FromWatcher):
     """The worker is stopping: leave the routers, and do not register again."""
+
+
+class Dismiss(FromWatcher):
+    """End the engine to make room for another, unless it has been elected."""
 
 
 class Carried(FromWatcher):
@@ -173,6 +178,7 @@ class SupervisorStatus(Struct):
     failed_starts: int
     retry_in: float
     last_error: str | None
+    reloading: bool
 
 
 class GetSupervisorStatus(Request[SupervisorStatus]):

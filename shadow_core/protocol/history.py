@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from shadow_core.protocol.editions import Lineage
 from shadow_core.protocol.engine import Change, ProbeAnswer
 from shadow_core.protocol.records import Record
 
@@ -42,6 +43,7 @@ class Term(Record):
     settled: bool = False  # nothing is left of the engines before it
     url: str | None = None  # what it told routers
     ending: Ending | None = None
+    lineage: Lineage | None = None  # from when it parks
 
 
 class FailedStart(Record):
@@ -81,7 +83,7 @@ class History(Record):
     kept: int = 0
     dropped_blocks: int = 0  # of kept caches, that failed their check
     recent: list[Failover] = field(default_factory=list)
-    lineage: str = ""  # the pages that the rest belong to
+    family: str = ""  # of the engines that the rest belong to
     choices: dict[str, str] = field(default_factory=dict)
     changes: dict[str, Change] = field(default_factory=dict)
     first_answer: ProbeAnswer | None = None  # of engines that are checked after they park

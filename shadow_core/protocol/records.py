@@ -14,7 +14,7 @@ import msgspec
 from shadow_core.base.errors import OutOfMemory, ShadowError
 
 # Raise it with any change to this folder that a part of the old version would misread.
-VERSION = 3
+VERSION = 4
 
 R = TypeVar("R")
 K = TypeVar("K", bound="Record")

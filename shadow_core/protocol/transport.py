@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import select
 import socket
 import struct
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -79,6 +80,10 @@ class Channel:
 
     async def readable(self) -> None:
         await readable(self.fileno())
+
+    def is_readable(self) -> bool:
+        (poll := select.poll()).register(self._sock, select.POLLIN)
+        return bool(poll.poll(0))
 
     def call(self, request: Request[R], fds: Sequence[int] = ()) -> tuple[R, list[int]]:
         self.send(request, fds)
@@ -179,13 +184,3 @@ class Listener:
         async with asyncio.TaskGroup() as connections:
             while True:
                 connections.create_task(attend(await self.accept()))
-
-    async def answer(self, kind: type[Request[R]], value: Callable[[], R]) -> None:
-        """Serve a process that is asked only one thing."""
-
-        async def converse(channel: Channel) -> None:
-            request, fds = await channel.next(kind)
-            close_all(fds)
-            channel.reply(request, value())
-
-        await self.serve(converse)

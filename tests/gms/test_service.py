@@ -79,7 +79,6 @@ def test_readers_get_the_writers_pages_through_a_restart(gms):
     ("change", "said"),
     [
         ({"fingerprint": {"model": "b"}}, "model is 'a', not 'b'"),
-        ({"fingerprint": {"model": "b"}, "set": "other"}, "another model"),
         ({"device": "GPU-1"}, "serves host, not 'GPU-1'"),
         ({"protocol": 99}, f"speaks protocol {VERSION}, not 99"),
         ({"set": "../x"}, "names are"),
@@ -118,7 +117,7 @@ def test_parking_and_waking_again_keep_the_addresses(gms):
         memory.wipe()
     with open("/proc/self/mem", "r+b", buffering=0) as mem:
         os.pwrite(mem.fileno(), b"x", address + 2 * PAGE)
-    assert os.pread(lease.pages["kv"].fd, 1, 2 * PAGE) == b"x"
+    assert os.pread(lease.pages["kv0"].fd, 1, 2 * PAGE) == b"x"
     assert gms.held() == 3 * PAGE
 
 

@@ -8,8 +8,19 @@ import subprocess
 import psutil
 import pytest
 
-from tests.harness import CLI, STANDIN, Stream, View, answers, cli, free_port, is_alive, wait_for
-from tests.standin.model import expected
+from tests.harness import (
+    CLI,
+    STANDIN,
+    Load,
+    Stream,
+    View,
+    answers,
+    cli,
+    free_port,
+    is_alive,
+    wait_for,
+)
+from tests.standin.model import KEY, expected
 
 pytestmark = pytest.mark.slow
 CONTAINER = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -126,3 +137,26 @@ def test_a_joined_gateway_drains(pod):
     wait_for(lambda: not answers(f"{pod.url}/health"))
     assert not pod.passes("ready")
     assert stream.finished().text() == expected("s", 600) and gateway.process.wait(30) == 0
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("flags", "cache"), [(["--step", 0.003], "kept"), (["--key", 7], "cold")])
+def test_engines_can_be_given_a_new_command_one_at_a_time(pod, flags, cache):
+    _, _, first = (pod.start(part) for part in ("gms", "gateway", "engine"))
+    pod.wait_for_role("active")
+    second = pod.start("engine")
+    pod.armed()
+    before, key = pod.status()["gms"][0]["bytes"], 7 if "--key" in flags else KEY
+    assert "--shadow-edition" in cli("reload", "--dir", pod.folder).stderr
+    with Load(pod.url) as load:
+        for old in (second, first):
+            assert old.stop(signal.SIGTERM) == 0
+            pod.start("engine", "--shadow-edition", "v2.0", *flags)
+            pod.armed()
+            load.for_a_while()
+    for stream in load.streams:
+        assert stream.text() in [expected(stream.prompt, 30, key=k) for k in (KEY, key)]
+    assert pod.last_failover()["cache"] == cache
+    assert pod.complete("s")["choices"][0]["text"] == expected("s", 8, key=key)
+    assert [engine["edition"] for engine in pod.status()["engines"]] == ["v2.0"] * 2
+    wait_for(lambda: pod.status()["gms"][0]["bytes"] == before)

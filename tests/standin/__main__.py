@@ -1,13 +1,24 @@
 import argparse
 import dataclasses
+import json
 import os
+from pathlib import Path
 
 from shadow_core.base import settings
-from shadow_core.in_engine import launch
+from shadow_core.in_engine import launch, snapshot
 from shadow_core.in_engine.hooks import Hooks
+from tests.standin import model
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--model", default="standin")
+parser.add_argument("--key", type=int, default=model.KEY, help="its checkpoint")
+parser.add_argument("--engine", default="1", help="its version")
+parser.add_argument("--place", type=int, default=0, help="of the key in its weights")
+parser.add_argument("--packing", type=int, default=0, help="of the key, which no layout shows")
+parser.add_argument("--kv-dtype", default="auto")
+parser.add_argument("--kv-bytes", type=int)
+parser.add_argument("--share", type=float, default=0.9, help="of memory, without --kv-bytes")
+parser.add_argument("--config", help="a JSON file of options")
 parser.add_argument("--host", default="127.0.0.1")
 parser.add_argument("--port", type=int, default=0)
 parser.add_argument("--step", type=float, default=0.004, help="seconds for each token")
@@ -29,6 +40,8 @@ args = parser.parse_args()
 if settings.IN_ENGINE_VARIABLE in os.environ:
     from tests.standin import server
 
+    if args.config:
+        vars(args).update(json.loads(Path(snapshot.copy_of(args.config)).read_text()))
     server.main(vars(args))
 else:
     with settings.refusals():
@@ -40,6 +53,12 @@ else:
         options = settings.Options.from_flags(args)
         hooks = Hooks("shadow-engine", [], [])
         hooks.checked = [hooks.version]
+        (files := snapshot.Snapshot()).keep(args.config)
         launch.become_worker(
-            hooks, options, listen, args.api_key, drain_timeout=args.shutdown_timeout
+            hooks,
+            options,
+            listen,
+            args.api_key,
+            drain_timeout=args.shutdown_timeout,
+            snapshot=files,
         )

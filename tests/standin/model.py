@@ -21,12 +21,12 @@ def choose(state, choice):
     return (state + choice) % 1000
 
 
-def expected(prompt, count, choice=0):
+def expected(prompt, count, choice=0, key=KEY):
     """What an unbroken engine answers."""
     state, tokens = 0, []
     for token in tokenize(prompt):
-        state = step(state, token)
+        state = step(state, token, key)
     for _ in range(count):
         tokens.append(choose(state, choice))
-        state = step(state, tokens[-1])
+        state = step(state, tokens[-1], key)
     return detokenize(tokens)

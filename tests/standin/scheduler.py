@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +19,9 @@ from shadow_core.in_engine import keeper_link, kept_cache
 from shadow_core.in_engine.hooks import Hooks
 from shadow_core.in_engine.memory.arena import Arena
 from shadow_core.in_engine.memory.checksums import HostChecksums
-from shadow_core.in_engine.memory.lease import Lease
 from shadow_core.in_engine.memory.rank import Rank
 from shadow_core.in_engine.parking import Parking
 from shadow_core.pages.backend import HOST, PAGE
-from shadow_core.pages.devices import open_backend
 from tests.standin import model
 
 BLOCKS = 4096
@@ -32,25 +31,47 @@ def words(address, count):
     return np.ctypeslib.as_array((ctypes.c_int64 * count).from_address(address))
 
 
+class KeyWeights:
+    """One page, which has the key."""
+
+    size, private, pooled = PAGE, 0, 0
+    loading = nullcontext
+
+    def __init__(self, backend, lease, name, sealed):
+        self.writer, arena = sealed is None, Arena(backend)
+        fd = lease.allocate(name, PAGE) if self.writer else lease.pages[name].fd
+        arena.map(arena.take(PAGE), PAGE, fd, writable=self.writer)
+        self.words = words(arena.base, 8)
+
+    def layout(self, loaded):
+        return str(loaded.place)
+
+    def share(self, loaded):
+        loaded.weights = self.words[loaded.place :]
+        if self.writer:
+            loaded.weights[0] = loaded.checkpoint ^ loaded.packing
+
+    def has_addresses(self):
+        return False
+
+    def seal(self):
+        return []
+
+
 class Device:
     """Host memory. Each KV block holds the chain's state after the block's last token."""
 
     def __init__(self, me, args):
-        fingerprint = {"model": args["model"]}
-        self.rank = Rank(me, HOST, 0, fingerprint)
-        lease = Lease(me.folder, HOST, "key", fingerprint | {"--shadow-kv": me.kv})
-        writer, arena = lease.facts is None, Arena(open_backend(HOST))
-        fd = lease.allocate("key", PAGE) if writer else lease.pages["key"].fd
-        arena.map(arena.take(PAGE), PAGE, fd, writable=writer)
-        self.weights = words(arena.base, 1)
-        if writer:
-            self.weights[0] = model.KEY
-            lease.commit({})
-        self.kv = words(address := self.rank.kv.take(BLOCKS * 8), BLOCKS)
+        self.checkpoint, self.place, self.packing = args["key"], args["place"], args["packing"]
+        fingerprint = {name: args[name] for name in ("model", "key", "engine", "kv_dtype")}
+        self.rank = Rank(me, HOST, 0, fingerprint, ["kv_dtype"], {"--share": args["share"]})
+        self.rank.load(lambda: self, kind=KeyWeights)
+        size = self.rank.kv_budget(lambda: args["kv_bytes"] or PAGE, fixed=bool(args["kv_bytes"]))
+        self.kv = words(address := self.rank.kv.take(size), BLOCKS)
         self.checksums = HostChecksums([(address, 8, 8)], BLOCKS, self.rank.kv.take(BLOCKS * 8))
 
     def key(self):
-        return int(self.weights[0])
+        return int(self.weights[0]) ^ self.packing
 
     def promoted(self, cache):
         pass
@@ -174,6 +195,8 @@ def main(args, link):
             device = Device(me, args)
         # A test changes later engines' behaviour by writing this file.
         quirk = Path(args["quirks"]).read_text() if Path(args["quirks"]).is_file() else ""
+        while quirk == "gated" and Path(args["quirks"]).exists():
+            time.sleep(0.02)
         if quirk == "fail":
             raise RuntimeError("told to fail")
         while quirk == "stuck":

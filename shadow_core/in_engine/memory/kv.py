@@ -2,11 +2,12 @@
 
 import time
 
-from shadow_core.base.errors import OutOfMemory, ShadowError
+from shadow_core.base.errors import OutOfMemory
 from shadow_core.in_engine.memory.arena import SCRATCH, Arena, too_little
-from shadow_core.in_engine.memory.lease import Lease
+from shadow_core.in_engine.memory.lease import Lease, Page
 from shadow_core.pages.backend import PAGE, Backend, round_up
 
+PAGE_NAME = "kv"
 FREED_WITHIN = 30.0  # seconds for a dead engine's memory to come back
 
 
@@ -38,16 +39,20 @@ class KvMemory:
         self._arena.clear()
         if not shared:
             return
-        if self._lease.facts is None:
+        missing = self.size - sum(page.size for page in self._pages())
+        if missing > 0 and self._lease.facts is None:  # borrowed pages may be too few
             try:
-                self._lease.allocate("kv", self.size)
+                self._lease.allocate(f"{PAGE_NAME}{len(self._pages())}", missing)
             except OutOfMemory:
-                raise too_little(self._backend, self.size, "the KV cache") from None
-        page = self._lease.pages["kv"]
-        if page.size != self.size:
-            raise ShadowError(f"this engine's KV takes {self.size} bytes, the first's {page.size}")
-        self._arena.map(self._arena.base, self.size, page.fd, writable=True)
+                raise too_little(self._backend, missing, "the KV cache") from None
+        address = self._arena.base
+        for page in self._pages():
+            self._arena.map(address, page.size, page.fd, writable=True)
+            address += page.size
         self._real = True
+
+    def _pages(self) -> list[Page]:
+        return [page for name, page in self._lease.pages.items() if name.startswith(PAGE_NAME)]
 
     def wipe(self, deadline: float = FREED_WITHIN) -> None:
         """Make the KV real and zero."""

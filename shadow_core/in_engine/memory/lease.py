@@ -26,15 +26,22 @@ class Lease:
     Descriptors alone keep pages alive, so we keep ours and hand them to a restarted GMS.
     """
 
-    def __init__(self, folder: Folder, device: str, name: str, fingerprint: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        device: str,
+        name: str,
+        fingerprint: dict[str, Any],
+        edition: str | None = None,
+    ) -> None:
         self._folder, self._device = folder, device
-        self._name, self._fingerprint = name, fingerprint
-        self._held = os.open(gms.held_lock(folder, device, name), os.O_RDONLY | os.O_CREAT, 0o600)
+        self._name, self._fingerprint, self._edition = name, fingerprint, edition
         self.pages: dict[str, Page] = {}
         opened = self._open()
         self.generation, self.facts = opened.generation, opened.facts
+        self.forerunner = opened.forerunner
         if self.facts is not None:
-            fcntl.flock(self._held, fcntl.LOCK_SH)
+            self._hold()
             while self._fetch():
                 pass
             self._keep()
@@ -44,19 +51,28 @@ class Lease:
         self.pages[page] = Page(fd, size)
         return fd
 
+    def borrow(self, page: str) -> None:
+        assert self.forerunner is not None
+        _, (fd,) = self._channel.call(gms.Borrow(page))
+        self.pages[page] = Page(fd, self.forerunner.pages[page])
+
     def free(self, page: str) -> None:
         self._channel.call(gms.Free(page))
         os.close(self.pages.pop(page).fd)
 
     def commit(self, facts: gms.Facts) -> None:
         """Publish the pages, with what later engines must know to use them."""
-        fcntl.flock(self._held, fcntl.LOCK_SH)
+        self._hold()
         self._channel.call(gms.Commit(facts))
         self.facts = facts
         self._keep()
 
+    def _hold(self) -> None:
+        lock = gms.held_lock(self._folder, self._device, self._name, self._edition)
+        fcntl.flock(os.open(lock, os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_SH)
+
     def _open(self, generation: str | None = None) -> gms.Opened:
-        request = gms.Open(self._device, self._name, self._fingerprint, generation)
+        request = gms.Open(self._device, self._name, self._fingerprint, generation, self._edition)
         warn_at = time.monotonic() + 5
         while True:
             with suppress(OSError):

@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +14,12 @@ from shadow_core.base.logs import log
 from shadow_core.in_engine.keeper_link import KeeperLink, die_on_signals
 from shadow_core.in_engine.memory.arena import SCRATCH, too_little
 from shadow_core.in_engine.memory.checksums import WORD, Checksums, HostChecksums, stripes_of
+from shadow_core.in_engine.memory.heritage import Heritage
 from shadow_core.in_engine.memory.kv import FREED_WITHIN, KvMemory
 from shadow_core.in_engine.memory.lease import Lease
-from shadow_core.pages.backend import HOST
+from shadow_core.pages.backend import HOST, Backend
 from shadow_core.pages.devices import open_backend
+from shadow_core.protocol import editions
 from shadow_core.protocol import engine as orders
 from shadow_core.protocol.gms import Facts
 
@@ -31,28 +33,43 @@ _CHECKPOINT_FILES = (".safetensors", ".bin", ".pt", ".gguf")
 
 
 class Rank:
-    """The first engine decides and records; every later one takes its pages and its facts.
+    """An edition's first engine decides and records; every later one takes its pages and facts.
 
-    Nothing is published until the first engine has parked, so a start that fails leaves nothing.
+    Nothing is published until that engine has parked, so a start that fails leaves nothing.
     """
 
     def __init__(
-        self, link: KeeperLink, device: str, number: int, fingerprint: dict[str, Any]
+        self,
+        link: KeeperLink,
+        device: str,
+        number: int,
+        fingerprint: dict[str, Any],
+        cache_keys: Collection[str] = (),
+        memory_share: dict[str, Any] | None = None,
     ) -> None:
+        """A key of the fingerprint bears on the model, unless it is `engine` or in `cache_keys`.
+
+        `memory_share` has the option from which the engine works out its KV size, and its value.
+        """
         die_on_signals()
         link.wait_for_turn(device)
         self._link, self._number, self.device = link, number, device
         self._backend = open_backend(device)
         self._fingerprint = fingerprint | {"--shadow-kv": link.kv}
+        self._memory_share = memory_share or {}
         link.progress("waiting for GMS", waiting=True)
-        self._lease = Lease(link.folder, device, f"rank{number}", self._fingerprint)
+        self._lease = Lease(link.folder, device, f"rank{number}", self._fingerprint, editions.own())
         link.progress("setting up the device")
-        self.first = self._lease.facts is None
-        self._facts: Facts = self._lease.facts or {}
+        self._writer = self._lease.facts is None
+        self.first = self._writer and self._lease.forerunner is None  # alone on the device
+        self._heritage = Heritage(link, self._lease, self._fingerprint, cache_keys)
+        self._facts: Facts = self._lease.facts or {"identity": self._heritage.identity}
+        self._sealed: dict[str, Any] = self._facts.setdefault("sealed", {})
         self._weights: list[Weights] = []
         self.kv = KvMemory(self._backend, self._lease)
         self._shared = link.kv == "shared"
         link.offer(orders.Describe, self._describe)
+        link.offer(editions.GetDescent, lambda _: self._heritage.descent(self._settle()))
         self.takes_images = False
         link.offer(orders.Seal, self._seal)
         link.offer(orders.Trim, self._trim)
@@ -69,18 +86,21 @@ class Rank:
         if size > self._backend.memory()[0]:
             raise too_little(self._backend, size, purpose)
 
-    def load(self, loader: Callable[[], Any], model_of: Callable[[Any], Any] = lambda x: x) -> Any:
+    def load(
+        self,
+        loader: Callable[[], Any],
+        model_of: Callable[[Any], Any] = lambda x: x,
+        kind: Callable[[Backend, Lease, str, Any], "Weights"] | None = None,
+    ) -> Any:
         """Run the engine's loader, and leave the model that it returns on shared pages."""
-        from shadow_core.in_engine.memory.cuda_weights import CudaWeights
-        from shadow_core.in_engine.memory.host_weights import HostWeights
-
-        self._link.progress("loading weights" if self.first else "mapping the shared weights")
         name = f"weights{len(self._weights)}"
-        sealed = None if self.first else self._facts["sealed"].get(name)
-        if sealed is None and not self.first:
+        if self._writer and (borrowed := self._heritage.borrow_weights(name)) is not None:
+            self._sealed[name] = borrowed
+        sealed = self._sealed.get(name)
+        if sealed is None and not self._writer:
             raise ShadowError("this engine loads more models than the first, so cannot share")
-        kind = CudaWeights if self.on_gpu else HostWeights
-        weights = kind(self._backend, self._lease, name, sealed)
+        self._link.progress("loading weights" if sealed is None else "mapping the shared weights")
+        weights = (kind or self._kind_of_weights())(self._backend, self._lease, name, sealed)
         self._weights.append(weights)
         with weights.loading():
             result = loader()
@@ -88,25 +108,32 @@ class Rank:
         layout = weights.layout(model)
         if self._decide(name, lambda: layout) != layout:
             raise ShadowError("this engine laid out its weights unlike the first, so cannot share")
+        self._heritage.check_layout(name, layout)
         weights.share(model)
-        if weights.has_addresses():
-            self._facts.pop(f"fills{len(self._weights)}", None)
+        fills = f"fills{len(self._weights)}"
+        if weights.has_addresses() or self._heritage.rules_out(name, fills):
+            self._facts.pop(fills, None)
         self._link.progress("compiling and measuring")
         return result
+
+    def _kind_of_weights(self) -> Callable[[Backend, Lease, str, Any], "Weights"]:
+        from shadow_core.in_engine.memory.cuda_weights import CudaWeights
+        from shadow_core.in_engine.memory.host_weights import HostWeights
+
+        return CudaWeights if self.on_gpu else HostWeights
 
     def read_checkpoint(self, read: Callable[[], object], only_copies: bool) -> None:
         """Call `read`, unless the first engine found that it only fills existing tensors."""
         weights, fact = self._weights[-1], f"fills{len(self._weights)}"
-        if not self.first and self._facts.get(fact) and not self._link.cautious:
+        if not self._writer and self._facts.get(fact) and not self._link.cautious:
             log.info("the weights are in GMS, so the checkpoint is not read")
             return
         weights.reading()
         before = weights.allocations()
         read()
-        if self.first:
-            self._facts[fact] = (
-                only_copies and before is not None and before == weights.allocations()
-            )
+        self._decide(
+            fact, lambda: only_copies and before is not None and before == weights.allocations()
+        )
 
     def kv_budget(
         self, measure: Callable[[], int], fixed: bool, activations: int = 0, trial: int = 0
@@ -119,8 +146,11 @@ class Rank:
         """
 
         def leave_room() -> int:
+            self._facts["memory_share"] = None if fixed else self._memory_share
+            if not (self.first or fixed):
+                return self._heritage.kv_budget(self._memory_share)
             budget = measure()
-            if not self.on_gpu:
+            if not (self.on_gpu and self.first):
                 return budget
             import torch
 
@@ -193,26 +223,37 @@ class Rank:
         value = json.loads(json.dumps(value))
         if (first := self._decide(name, lambda: value)) != value:
             raise ShadowError(f"this engine's {name} is {value!r}, but the first's is {first!r}")
+        self._heritage.compare_cache(name, value)
 
     def _decide(self, fact: str, decide: Callable[[], Any]) -> Any:
-        if self.first:
+        if self._writer:
             self._facts[fact] = decide()
         return self._facts.get(fact)
+
+    def _settle(self) -> Facts:
+        """Call once the engine has made its KV cache."""
+        self.agree("shared KV size", self.kv.size * self._shared)
+        if "origins" not in self._facts:
+            self._facts["kv_size"] = self.kv.size
+            spare = self._backend.memory()[0] - UNCOUNTED * self.on_gpu
+            self._facts["origins"] = self._heritage.settle(self.kv.size, self._shared, spare)
+        return self._facts
 
     def _describe(self, _: orders.Describe) -> orders.RankDescription:
         return orders.RankDescription(
             rank=self._number,
             device=self.device,
             fingerprint=self._fingerprint,
-            generation=self._lease.generation,
+            generation=self._heritage.descent(self._settle()).origins.cache,
             shared=self._shared and self.kv.size > 0,
             probe=self._facts.get("probe"),
             takes_images=self.takes_images,
         )
 
     def _seal(self, _: orders.Order[Any]) -> None:
-        if "sealed" not in self._facts:
-            self._facts["sealed"] = {f"weights{n}": w.seal() for n, w in enumerate(self._weights)}
+        for number, weights in enumerate(self._weights):
+            if (name := f"weights{number}") not in self._sealed:
+                self._sealed[name] = weights.seal()
 
     def _trim(self, _: orders.Trim) -> None:
         if self.on_gpu:
