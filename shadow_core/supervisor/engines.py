@@ -15,7 +15,7 @@ from shadow_core.monitoring.roster import Roster
 from shadow_core.monitoring.sidecar import Watched
 from shadow_core.protocol import records
 from shadow_core.protocol.control import Dismiss, KeeperDied, Start, State, Withdraw
-from shadow_core.protocol.history import FailedStart
+from shadow_core.protocol.history import Ending, FailedStart
 from shadow_core.supervisor.edition import Edition
 
 ENGINES = 2
@@ -33,6 +33,7 @@ class Engine:
     began_as_spare: bool
     has_armed: bool = False
     is_excused: bool = False  # its end is no failed start of the worker's
+    ending: Ending | None = None
 
 
 class Engines:
@@ -59,6 +60,8 @@ class Engines:
             self.failures, self.retry_at = 0, 0.0
         if engine and state.role == "active" and not state.ended:
             self.edition = engine.edition
+        if engine:
+            engine.ending = state.term.ending
         if state.is_spare and state.devices and self.roster.with_role("shadow"):
             self.failures = 0
         if self.is_stopping:

@@ -111,7 +111,8 @@ class Reloading:
         failure = records.load(self._folder.failed_start, FailedStart)
         if failure is not None and code > 0:
             return f"{candidate.name} could not start: {failure.reason}"
-        return f"{candidate.name} {describe_exit(code)} before it took over"
+        reason = candidate.ending.reason if candidate.ending else f"it {describe_exit(code)}"
+        return f"{candidate.name} ended before it took over: {reason}"
 
     async def _hand_over(self, candidate: Engine) -> None:
         """If the old engine dies meanwhile, the new one takes over as any shadow would."""
@@ -132,8 +133,10 @@ class Reloading:
                 await self._until(lambda: asking.done() or is_decided())
             finally:
                 asking.cancel()
-            if not is_decided():
-                asking.result()
+            self._roster.catch_up()
+            refusal = asking.done() and asking.result()
+            if refusal and not is_decided() and candidate.name in self._roster.engines:
+                raise ShadowError(refusal)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._until(is_decided, to_the_end=True), TAKEOVER_DEADLINE)
         if candidate.keeper.ended.done():
@@ -141,11 +144,16 @@ class Reloading:
         if not is_decided():
             raise ShadowError(f"{candidate.name} did not take over in {TAKEOVER_DEADLINE:g} s")
 
-    async def _ask_to_leave(self, engine: str) -> None:
+    async def _ask_to_leave(self, engine: str) -> str | None:
+        """Returns why it will not."""
         request = Switchover(self._request.timeout, self._request.force)
-        with suppress(OSError):  # it may be gone before it can say so
-            path = self._folder.keeper_socket(engine)
-            await transport.ask(path, request, request.timeout + ANSWER_ALLOWANCE)
+        try:
+            with suppress(OSError):  # it may be gone before it can say so
+                path = self._folder.keeper_socket(engine)
+                await transport.ask(path, request, request.timeout + ANSWER_ALLOWANCE)
+        except ShadowError as error:
+            return str(error)
+        return None
 
     async def _clear_up(self, edition: Edition) -> None:
         """Unless the new engine has been elected, leave nothing of it."""

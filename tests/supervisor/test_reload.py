@@ -107,7 +107,6 @@ def test_a_wrong_command_changes_nothing(worker, tmp_path):
     [
         (["--engine", 2], ("shared", "cold", "continued")),
         (["--kv-dtype", "fp8"], ("shared", "cold", "continued")),
-        (["--kv-bytes", 2 * PAGE], ("shared", "cold", "continued")),
         (["--shadow-kv", "deferred"], ("shared", "cold", "continued")),
         (["--engine", 2, "--place", 1], ("new", "cold", "continued")),
         (["--engine", 2, "--packing", 1], ("new", "cold", "continued")),
@@ -122,6 +121,24 @@ def test_only_what_is_the_same_is_shared_there_and_back(worker, flags, wanted):
             load.for_a_while()
     assert keys_behind(load) == {KEY}
     wait_for(lambda: held(worker) == before, "the old pages to be freed")
+
+
+@extended
+def test_a_cache_with_no_room_beside_the_old_takes_its_pages_but_not_its_contents(standin):
+    """The stand-in touches little of its KV, so the host lends it more than it has."""
+    tenth = psutil.virtual_memory().available // 10 // PAGE * PAGE
+    worker = standin("--kv-bytes", 6 * tenth)
+    assert worker.armed() and is_sound(worker)
+    with Load(worker.url) as load:
+        reloading = reload(worker, "--kv-bytes", 13 * tenth, "--key", 7)
+        assert outcome(reloading.result()) == ("new", "cold", "finished")
+        load.for_a_while()
+    assert keys_behind(load) == {KEY, 7} and is_sound(worker, 7)
+    worker.kill()
+    assert worker.last_failover()["cache"] == "kept" and is_sound(worker, 7)
+    wait_for(lambda: held(worker) == 13 * tenth + 3 * PAGE)  # with weights, sums and journal
+    assert outcome(reload(worker, "--kv-bytes", PAGE).result())[1] == "cold" and is_sound(worker)
+    wait_for(lambda: held(worker) == 4 * PAGE)
 
 
 @extended
