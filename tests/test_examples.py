@@ -83,7 +83,7 @@ def test_the_pods_commands_make_a_worker_that_rearms(spawn, tmp_path):
 def test_systemd_accepts_the_unit(tmp_path):
     unit = tmp_path / "vllm-shadow.service"
     text = (EXAMPLES / unit.name).read_text()
-    unit.write_text(text.replace("/opt/vllm/bin/vllm", os.path.realpath(CLI[0])))
+    unit.write_text(re.sub(r"/opt/vllm/bin/\S+", os.path.realpath(CLI[0]), text))
     result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     assert result.returncode == 0 and unit.name not in result.stderr, result.stderr
 

@@ -96,6 +96,7 @@ class Folder:
         self.engines = self.path / "engines"
         self.history = self.path / "history.json"
         self.failed_start = self.path / "failed-start.json"
+        self.crashes = self.path / "own-crash-reports"
         self.gateway_record = self.path / "gateway.json"
         # Through the descriptor, so that a deleted folder is not made again, open to others.
         self.responses = Path(f"/proc/self/fd/{self._fd}/stored-responses")

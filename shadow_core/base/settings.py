@@ -109,6 +109,12 @@ def add_flags(parser: argparse.ArgumentParser, errors: Sequence[ShadowError] = (
         help="The worker's lock, sockets and state. Default: a per-user folder named by the port.",
     )
     add(
+        "--shadow-crash-dir",
+        type=folder_name,
+        metavar="DIR",
+        help="Also keep crash reports here, where they outlast the worker.",
+    )
+    add(
         "--shadow-kv",
         type=_kv_mode,
         choices=["shared", "deferred"],
@@ -143,12 +149,13 @@ class Options:
     dir: str | None = None
     kv: str = "shared"
     join: bool = False
-    edition: str = FIRST_EDITION
     router: list[str] = field(default_factory=list)
     advertise: str | None = None
     hang_timeout: float = HANG_TIMEOUT
     hold_timeout: float = HOLD_TIMEOUT
     no_spare: bool = False
+    crash_dir: str | None = None
+    edition: str = FIRST_EDITION
     quick_hangs: bool = True  # no hang timeout was given, so steps are judged by earlier ones
 
     @classmethod
@@ -180,7 +187,7 @@ class Options:
         switches = ("join", "no_spare")
         kinds: dict[str, tuple[type, ...]] = dict.fromkeys(switches, (bool,))
         kinds["router"] = (str, list)
-        kinds |= dict.fromkeys(("dir", "kv", "advertise"), (str,))
+        kinds |= dict.fromkeys(("dir", "crash_dir", "kv", "advertise"), (str,))
         kinds |= dict.fromkeys(("hang_timeout", "hold_timeout"), (int, float, str))
         given: dict[str, Any] = {}
         for key, value in values.items():

@@ -12,7 +12,7 @@ from shadow_core.base import listener, processes, settings
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
 from shadow_core.base.settings import HANG_TIMEOUT, HOLD_TIMEOUT, Listen, Options, Spec
-from shadow_core.cli import doctor, drill, dynamo, reload, status
+from shadow_core.cli import crashes, doctor, drill, dynamo, reload, status
 from shadow_core.monitoring import sidecar
 from shadow_core.pages.backend import HOST
 
@@ -56,6 +56,15 @@ def _parser() -> argparse.ArgumentParser:
         return sub.add_argument
 
     add = command("status", status.show, "Who is active, who is parked, and the last failovers.")
+    add("--json", action="store_true")
+    add = command("crashes", crashes.show, "What happened when engines died.")
+    add(
+        "--crash-dir",
+        type=settings.folder_name,
+        metavar="DIR",
+        help="Read a worker's --shadow-crash-dir instead, whether or not it still runs.",
+    )
+    add("--last", type=_count, default=5, metavar="N", help="How many to show. Default: 5.")
     add("--json", action="store_true")
     add = command("check", status.check, "A health check for containers: exit 0 if it passes.")
     add("what", choices=["ready", "engine", "gms", "gateway"])

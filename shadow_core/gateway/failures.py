@@ -51,6 +51,7 @@ class Trace:
     head: RequestHead
     size: int = 0  # of its body
     first_bytes: bytes = b""  # of its response
+    failure: str = ""
     received: float = field(default_factory=time.time)
 
     def __str__(self) -> str:
@@ -66,5 +67,9 @@ class Trace:
             f", client {client}, {self.size} bytes, received {when})"
         )
 
+    def with_failure(self) -> str:
+        return f"{self} with {self.failure}" if self.failure else str(self)
+
     def log_failure(self, status: int | str, message: str) -> None:
-        log.warning("failed %s with %s: %s", str(self), status, ascii(message)[1:-1])
+        self.failure = f"{status}: {ascii(message)[1:-1]}"
+        log.warning("failed %s", self.with_failure())

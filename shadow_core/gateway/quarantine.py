@@ -9,7 +9,7 @@ from typing import Protocol
 from shadow_core.base.logs import log
 from shadow_core.gateway import failures, inquiry
 from shadow_core.gateway.bodies import Fingerprint
-from shadow_core.gateway.failures import Failure, Trace
+from shadow_core.gateway.failures import Failure
 from shadow_core.gateway.inquiry import Case, Inquiry, Ruling
 from shadow_core.gateway.switch import MAX_HELD, Passenger, Switch
 from shadow_core.protocol.control import Suspects
@@ -45,7 +45,6 @@ Body = Sequence[bytes]
 
 class Accused(Passenger, Protocol):
     case: Case
-    trace: Trace
 
     def detain(self) -> None:
         """It is not to run for now."""

@@ -11,7 +11,8 @@ from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
 from shadow_core.base.processes import background
 from shadow_core.base.settings import Spec
-from shadow_core.gateway.failures import Failure, unavailable
+from shadow_core.gateway.failures import Failure, Trace, unavailable
+from shadow_core.monitoring.crashes import MAX_REQUESTS
 from shadow_core.monitoring.roster import Roster
 from shadow_core.protocol.control import Carried, Leaving, Released, State, Watch
 from shadow_core.protocol.editions import continues
@@ -41,6 +42,7 @@ class Passenger(Protocol):
     """A request, as the switch sees it."""
 
     outcome: Outcome | None  # at the last takeover that it met
+    trace: Trace
 
     @property
     def fragile(self) -> bool:
@@ -282,4 +284,7 @@ class Switch:
                 "%d sent again and %d failed; %d were held back as suspects",
                 *(engine, outcomes.continued, outcomes.resent, outcomes.failed, outcomes.suspected),
             )
-            self.roster.tell(engine, Carried(outcomes))
+            oldest = sorted(stranded, key=lambda passenger: passenger.trace.received)
+            suspects = [str(p.trace) for p in oldest if p.outcome == "suspected"][-MAX_REQUESTS:]
+            failed = [p.trace.with_failure() for p in oldest if p.outcome == "failed"]
+            self.roster.tell(engine, Carried(outcomes, suspects, failed[-MAX_REQUESTS:]))

@@ -16,7 +16,7 @@ class Relay:
     fragile, unanswered, urgency = True, False, (False, 0)
 
     def __init__(self, head: RequestHead, switch: Switch) -> None:
-        self._head, self._switch, self._trace = head, switch, Trace(head)
+        self._head, self._switch, self.trace = head, switch, Trace(head)
         self._upstream: Upstream | None = None
         self._id, self._paused = 0, False
         self._unsent: asyncio.Queue[Event | Failure | None] = asyncio.Queue()
@@ -86,5 +86,5 @@ class Relay:
     def fail(self, failure: Failure) -> None:
         self._switch.leave(self)
         self._switch.counts[failure.reason] += 1
-        self._trace.log_failure(failure.status, failure.message)
+        self.trace.log_failure(failure.status, failure.message)
         self._unsent.put_nowait(failure)

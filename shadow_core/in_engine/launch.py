@@ -15,6 +15,7 @@ from shadow_core.base.settings import DRAIN_TIMEOUT, Listen, Options, Spec
 from shadow_core.in_engine import proposal
 from shadow_core.in_engine.hooks import Hooks
 from shadow_core.in_engine.snapshot import Snapshot
+from shadow_core.monitoring import crashes
 from shadow_core.protocol.control import Start
 
 
@@ -48,6 +49,8 @@ def become_worker(
     check_allocator()
     if warning := hooks.version_warning():
         print(f"shadow-engine: warning: {warning}", file=sys.stderr)
+    if options.crash_dir:
+        crashes.prepare(options.crash_dir)
     if listen.uds:
         listen = dataclasses.replace(listen, uds=os.path.abspath(listen.uds))
         if options.router and not options.advertise:

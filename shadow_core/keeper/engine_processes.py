@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from shadow_core.base.errors import ShadowError
-from shadow_core.base.processes import Child, background, describe_exit, readable
+from shadow_core.base.processes import Child, Line, background, describe_exit, readable
 from shadow_core.base.settings import IN_ENGINE_VARIABLE, Spec
 from shadow_core.keeper import priority
 from shadow_core.monitoring.heartbeat import Heartbeat
@@ -89,11 +89,15 @@ class EngineProcesses:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay in sight
         env = {IN_ENGINE_VARIABLE: records.encode(settings).decode(), "PYTHONUNBUFFERED": "1"}
         env[editions.VARIABLE] = spec.options.edition
+        env["PYTHONFAULTHANDLER"] = os.environ.get("PYTHONFAULTHANDLER", "1")  # for crash reports
         self._top = Child(spec.command, env | spec.env, speaker=settings.engine)
         self._watches = [background(self._watch_top())]
 
     def all(self) -> list[psutil.Process]:
         return [p for p in psutil.Process().children(recursive=True) if p.pid != self._outsider()]
+
+    def last_errors(self) -> list[Line]:
+        return list(self._top.last_errors)
 
     def device_pids(self) -> list[int]:
         return [process.pid for process in self.linked if process.device]

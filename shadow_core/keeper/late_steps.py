@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psutil
 
-from shadow_core.base.logs import log
 from shadow_core.keeper.engine_processes import EngineProcesses
 from shadow_core.protocol.engine import Explain, Whereabouts
 
@@ -83,7 +82,7 @@ class LateSteps:
                 return any(first[pid].place == last[pid].place for pid in devices)
         return False
 
-    def log_stacks(self) -> None:
-        if time.monotonic() < self._seen_at + WATCH_FOR:
-            for pid, seen in self._seen.items():
-                log.error("process %d was at:\n%s", pid, seen.stack)
+    def stacks(self) -> dict[int, str]:
+        """By process, if they were seen just now."""
+        is_fresh = time.monotonic() < self._seen_at + WATCH_FOR
+        return {pid: seen.stack for pid, seen in self._seen.items() if is_fresh}

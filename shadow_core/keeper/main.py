@@ -19,6 +19,7 @@ from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
 from shadow_core.base.processes import background
 from shadow_core.base.settings import Spec
+from shadow_core.keeper.crash_reporter import CrashReporter
 from shadow_core.keeper.departure import Departure
 from shadow_core.keeper.election import Lock
 from shadow_core.keeper.engine_processes import GONE_DEADLINE, EngineProcesses, LinkedProcess
@@ -64,6 +65,7 @@ class Keeper:
         self._departure = Departure(
             self._roster, self._watchers, address, self._term, self._announce
         )
+        self._crashes = CrashReporter(folder, spec)
         self._listener = Listener(folder.keeper_socket(engine))
         failed = records.load(folder.failed_start, FailedStart)
         self._earlier_hangs = failed.hangs if failed else 0
@@ -94,6 +96,9 @@ class Keeper:
             chore.cancel()
         await asyncio.gather(self._address.close(), self._processes.gone())
         self._home.leave()
+        if self._parked:
+            errors = self._processes.last_errors()
+            await self._crashes.ended(self._term, errors, self._watchdog.stacks)
         if ending.cause == "stopped":
             log.info("stopped")
             return 0
@@ -171,6 +176,7 @@ class Keeper:
         if failover is None:
             log.info("active after %.1f s", time.monotonic() - self._started)
         else:
+            self._crashes.took_over(self._fence.terms, failover)
             log.warning(
                 "took over from %s (%s: %s): cache %s, phases in ms %s",
                 *(failover.source, failover.cause, failover.reason),
@@ -285,6 +291,7 @@ class Keeper:
                 self._processes.end(Ending("stopped", "it made room for another engine"))
             case control.Carried() | control.KeeperDied() if self._role == "active":
                 self._history.amend(self._engine, message)
+                self._crashes.amend(message)
 
     def _hear_engine(self, process: LinkedProcess, message: Record) -> None:
         match message:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import psutil
 
+from shadow_core.base.logs import log
 from shadow_core.keeper.engine_processes import EngineProcesses, death_of, was_killed
 from shadow_core.keeper.late_steps import LateSteps
 from shadow_core.monitoring.heartbeat import TICK
@@ -59,6 +60,7 @@ class Watchdog:
         self._helper_seconds: dict[int, float] = {}
         self._stopped_since: dict[int, float] = {}
         self._known: list[psutil.Process] = []
+        self.stacks: dict[int, str] = {}  # by process, once it has found a hang
 
     def starting(self, phase: str, waiting: bool) -> None:
         """The start has reached a new phase. While it waits for another process it cannot hang."""
@@ -87,7 +89,9 @@ class Watchdog:
             if now - thawed > self._timeout and (reason := await self._verdict(now, overdue)):
                 halted = bool(self._stopped_since)
                 self._processes.end(Ending("hang", reason, suspect=not halted, halted=halted))
-                self._late.log_stacks()
+                self.stacks = self._late.stacks()
+                for pid, stack in self.stacks.items():
+                    log.error("process %d was at:\n%s", pid, stack)
 
     async def _verdict(self, now: float, overdue: float) -> str | None:
         for pid, since in self._stopped_since.items():

@@ -94,6 +94,8 @@ class Carried(FromWatcher):
     """For the record of the failover to this keeper's engine."""
 
     requests: Outcomes
+    suspects: list[str]  # the newest few, as the log names them
+    failures: list[str]
 
 
 class KeeperDied(FromWatcher):

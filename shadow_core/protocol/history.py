@@ -1,5 +1,6 @@
 """What has happened to a worker. Keepers tell their watchers, and save it for later keepers."""
 
+import secrets
 import time
 from typing import Literal
 
@@ -44,6 +45,7 @@ class Term(Record):
     url: str | None = None  # what it told routers
     ending: Ending | None = None
     lineage: Lineage | None = None  # from when it parks
+    id: str = field(default_factory=lambda: secrets.token_hex(8))  # unlike its name, never reused
 
 
 class FailedStart(Record):

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 import os
+import shutil
 import socket
 import time
 from contextlib import suppress
@@ -140,6 +141,7 @@ class Supervisor:
 def _clear(folder: Folder) -> None:
     """Remove what an earlier run left, and nothing that we did not make."""
     folder.remove_responses()
+    shutil.rmtree(folder.crashes, ignore_errors=True)
     for home in folder.engines.glob("*engine-*"):
         remove_home(home)
     ours = ["gms-*.held", "gms-*.sock", "gateway.sock", "supervisor.sock", "*.unshared"]
