@@ -275,7 +275,8 @@ class Keeper:
         self._fence.hear(state)
         if state.role == "active" and not state.ended and not self._serve_lock.is_held:
             self._processes.set_expendable(True)
-        if self._role == "active" and state.edition != self._spec.options.edition:
+        serves = self._role == "active" and self._serve_lock.is_held
+        if serves and state.edition != self._spec.options.edition:
             self._lifecycle.ancestry.retain()  # GMS may have restarted since it was told
         if not self._parked:
             serving = self._roster.with_role("active")

@@ -81,10 +81,11 @@ class Heritage:
 
     def kv_budget(self, memory_share: dict[str, Any]) -> int:
         """Beside an engine that serves there is no free memory to measure."""
-        if self._before.facts.get("memory_share") != memory_share:
+        if (theirs := self._before.facts.get("memory_share")) != memory_share:
+            old = "".join(f"keep {name} {value}, or " for name, value in (theirs or {}).items())
             raise ShadowError(
                 f"{' and '.join(memory_share) or 'free memory'} cannot set a new KV size beside "
-                "an engine that serves; give the size itself, or restart the worker"
+                f"an engine that serves; {old}give the size itself, or restart the worker"
             )
         return int(self._before.facts["kv_budget"])
 
