@@ -96,6 +96,7 @@ class Folder:
         self.engines = self.path / "engines"
         self.history = self.path / "history.json"
         self.failed_start = self.path / "failed-start.json"
+        self.crashes = self.path / "own-crash-reports"
         self.gateway_record = self.path / "gateway.json"
         # Through the descriptor, so that a deleted folder is not made again, open to others.
         self.responses = Path(f"/proc/self/fd/{self._fd}/stored-responses")
@@ -144,6 +145,10 @@ class Folder:
 
     def term_record(self, engine: str) -> Path:
         return self.engines / engine / "term.json"
+
+    def unshared(self, edition: str) -> Path:
+        """It exists once that edition has tried the weights of the one before, in vain."""
+        return self.path / f"edition-{edition}.unshared"
 
     def socket(self, name: str) -> str:
         """A socket's address in this process. Going through a descriptor keeps it short."""

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,9 @@ from shadow_core.base.errors import EXIT_REFUSED, ShadowError
 
 # Set in all processes of an engine. TensorRT-LLM passes on only variables with its own prefix.
 IN_ENGINE_VARIABLE = "TRTLLM_SHADOW_ENGINE_MEMBER"
+# Set for the command of a reload: a descriptor that leads to the supervisor.
+RELOAD_VARIABLE = "SHADOW_ENGINE_RELOAD"
+FIRST_EDITION = "1"
 HANG_TIMEOUT = 10.0
 HOLD_TIMEOUT = 180.0
 DRAIN_TIMEOUT = 30.0
@@ -54,6 +58,12 @@ def _kv_mode(text: str) -> str:
     return text.strip().lower()
 
 
+def _edition(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,64}", text := text.strip(), re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not 1 to 64 letters, digits, _, . and -")
+    return text
+
+
 def folder_name(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("the folder's name is empty")
@@ -82,6 +92,12 @@ def add_flags(parser: argparse.ArgumentParser, errors: Sequence[ShadowError] = (
         help="Start one engine, which joins the worker in --shadow-dir.",
     )
     add(
+        "--shadow-edition",
+        type=_edition,
+        metavar="NAME",
+        help="With --shadow-join: a new name lets this engine's command differ from the other's.",
+    )
+    add(
         "--shadow-no-spare",
         action=Switch,
         help="Save the host memory of a third engine that waits to be the next shadow.",
@@ -91,6 +107,12 @@ def add_flags(parser: argparse.ArgumentParser, errors: Sequence[ShadowError] = (
         type=folder_name,
         metavar="DIR",
         help="The worker's lock, sockets and state. Default: a per-user folder named by the port.",
+    )
+    add(
+        "--shadow-crash-dir",
+        type=folder_name,
+        metavar="DIR",
+        help="Also keep crash reports here, where they outlast the worker.",
     )
     add(
         "--shadow-kv",
@@ -132,6 +154,8 @@ class Options:
     hang_timeout: float = HANG_TIMEOUT
     hold_timeout: float = HOLD_TIMEOUT
     no_spare: bool = False
+    crash_dir: str | None = None
+    edition: str = FIRST_EDITION
     quick_hangs: bool = True  # no hang timeout was given, so steps are judged by earlier ones
 
     @classmethod
@@ -143,10 +167,14 @@ class Options:
             if given:
                 flag = next(iter(given)).replace("_", "-")
                 raise ShadowError(f"--shadow-{flag} needs --shadow-engine")
+            if RELOAD_VARIABLE in os.environ:  # or a stock engine would start beside the worker
+                raise ShadowError("the command of a reload needs --shadow-engine")
             return None
         options = cls(**given, quick_hangs="hang_timeout" not in given)
         if options.join and not options.dir:
             raise ShadowError("--shadow-join needs --shadow-dir, the folder of the worker to join")
+        if "edition" in given and not options.join:
+            raise ShadowError("--shadow-edition needs --shadow-join; use `shadow-engine reload`")
         if options.advertise and not options.router:
             raise ShadowError("--shadow-advertise needs --shadow-router")
         if options.hang_timeout < 1:
@@ -159,7 +187,7 @@ class Options:
         switches = ("join", "no_spare")
         kinds: dict[str, tuple[type, ...]] = dict.fromkeys(switches, (bool,))
         kinds["router"] = (str, list)
-        kinds |= dict.fromkeys(("dir", "kv", "advertise"), (str,))
+        kinds |= dict.fromkeys(("dir", "crash_dir", "kv", "advertise"), (str,))
         kinds |= dict.fromkeys(("hang_timeout", "hold_timeout"), (int, float, str))
         given: dict[str, Any] = {}
         for key, value in values.items():

@@ -13,6 +13,7 @@ from shadow_core.in_engine.memory.lease import Lease
 from shadow_core.journal.rows import NO_UNITS, Changes, Journal, Units
 from shadow_core.pages.backend import round_up
 from shadow_core.protocol import engine as orders
+from shadow_core.protocol.gms import journal_name
 
 
 class Cache(Protocol):
@@ -63,7 +64,7 @@ class KeptCache:
         return self._cache.clear(lineage)
 
     def open(self, order: orders.OpenJournal) -> None:
-        name = f"journal-{self._lineage}-{self._replica}"
+        name = journal_name(self._lineage, self._replica)
         shape = (self._cache.units, self._cache.width)
         lease = Lease(self._link.folder, order.device, name, order.fingerprint)
         size = round_up(Journal.size(*shape))

@@ -12,8 +12,10 @@ from shadow_core.base.allocator import check_allocator
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.processes import module_command
 from shadow_core.base.settings import DRAIN_TIMEOUT, KvEvents, Listen, Options, Spec
+from shadow_core.in_engine import proposal
 from shadow_core.in_engine.hooks import Hooks
 from shadow_core.in_engine.snapshot import Snapshot
+from shadow_core.monitoring import crashes
 from shadow_core.protocol.control import Start
 
 
@@ -48,6 +50,8 @@ def become_worker(
     check_allocator()
     if warning := hooks.version_warning():
         print(f"shadow-engine: warning: {warning}", file=sys.stderr)
+    if options.crash_dir:
+        crashes.prepare(options.crash_dir)
     if listen.uds:
         listen = dataclasses.replace(listen, uds=os.path.abspath(listen.uds))
         if options.router and not options.advertise:
@@ -65,4 +69,5 @@ def become_worker(
     )
     module = "shadow_core.keeper.main" if options.join else "shadow_core.supervisor.main"
     sys.stdout.flush()
+    proposal.submit_if_reloading(spec)
     os.execve(sys.executable, module_command(module), os.environ | Start(spec).environment())
