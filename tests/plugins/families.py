@@ -27,6 +27,12 @@ _WINDOWED = {
     "head_dim": 64,
 }
 CONFIGS = {
+    "convolving": {
+        "model_type": "lfm2",
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "block_auto_adjust_ff_dim": False,
+    },
     "recurrent": {
         "model_type": "qwen3_next",
         "num_hidden_layers": 3,
@@ -38,6 +44,14 @@ CONFIGS = {
         "num_experts_per_tok": 2,  # all of them, so that rounding cannot change the choice
         "moe_intermediate_size": 128,
         "shared_expert_intermediate_size": 128,
+    },
+    "experts": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 2,
+        "head_dim": 64,
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
     },
     "sliding": {"model_type": "gemma3_text", **_WINDOWED},
     # The full layer's heads are twice as large, so its blocks hold half as many tokens.
