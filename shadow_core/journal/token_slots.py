@@ -1,39 +1,50 @@
-"""Journal payloads for a cache with one token to a slot, where a prefix is a prefix of slots.
+"""Journal payloads for a cache in which a prefix is a chain of slots, each with a page of tokens.
 
 Slots that are published together form a *segment*. Each payload has the segment's number, the
-token and its position, and where the segment begins: after a slot of another segment, or, at
-position 0, under a 128-bit key. A slot that is claimed cuts every prefix through it.
+slot's position, its *link* and its tokens. The link names the slot before it and that slot's
+segment, or, at position 0, is a 128-bit key. A slot that is claimed cuts every prefix through it.
+
+Layers with a sliding window have a pool of their own, whose units follow the slots. Such a unit is
+the *peer* of the slot that it links to. A peer that is claimed cuts nothing.
 """
 
 import time
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from shadow_core.journal.rows import Changes, Journal, Units, Words
+from shadow_core.journal.rows import Changes, Journal, Mask, Units, Words
 
-WIDTH = 4
+_NUMBER, _POSITION, _LINK, _TOKENS = 0, 1, slice(2, 4), slice(4, None)
 
 Leaf = tuple[int, int]  # where a prefix ends: a segment and a position. It never means another.
 
 
 class Prefix(NamedTuple):
     key: int
-    tokens: Units
+    tokens: Units  # a row for each slot
     slots: Units
+    peers: Units  # of each slot, or 0
+
+
+class Written(NamedTuple):
+    """The end of a prefix, from position `start`, which the device has finished writing."""
+
+    prefix: Prefix
+    start: int
+    as_of: int  # `claims` at a moment when these units were known to hold these tokens
 
 
 class _Segment:
     """All that a takeover needs is worked out here, while the follower is parked."""
 
     def __init__(self, slots: Units, payloads: Words) -> None:
-        _, by_position = np.unique(payloads[:, 1], return_index=True)
-        self.slots, self.payloads = slots[by_position], payloads[by_position]
-        self.number, word, self.before, self.parent = self.payloads[0].tolist()
-        self.start: int = word >> 32
-        words = self.payloads[:, 1].astype(np.intp)
-        self.tokens = words & 0xFFFFFFFF
-        self._in_place = words >> 32 == self.start + np.arange(len(words))
+        positions, order = np.unique(payloads[:, _POSITION].astype(np.intp), return_index=True)
+        self.slots, self.payloads = slots[order], payloads[order]
+        self.number, start, self.before, self.parent = self.payloads[0, : _LINK.stop].tolist()
+        self.start: int = start
+        self._in_place = positions == self.start + np.arange(len(positions))
         self.end = self.start  # the position at which it is first broken
 
     def measure(self, owners: Words) -> bool:
@@ -49,53 +60,88 @@ class _Segment:
 
 
 class TokenSlots:
-    def __init__(self, units: int) -> None:
-        self._owners = np.zeros(units, np.uint64)  # each slot's segment, or 0
-        self._claimed = np.zeros(units, np.int64)
+    def __init__(self, slots: int, peers: int = 0, span: int = 1) -> None:
+        """A slot's contents depend on `span` tokens besides those of the slots before it."""
+        self.units, self.width = slots + peers, _TOKENS.start + span
+        self._owners = np.zeros(self.units, np.uint64)  # each unit's segment, or 0
+        self._links = np.zeros((self.units, 2), np.uint64)
+        self._peers = np.zeros(slots, np.intp)  # the last that each slot was seen to have
+        self._claimed = np.zeros(self.units, np.int64)
         self.claims = 0
         self._segments: dict[int, _Segment] = {}
         self._last = 0
 
-    def claim(self, journal: Journal, slots: Units) -> None:
-        journal.claim(slots)
+    def claim(self, journal: Journal, units: Units) -> None:
+        journal.claim(units)
         self.claims += 1
-        self._owners[slots], self._claimed[slots] = 0, self.claims
+        self._owners[units], self._claimed[units] = 0, self.claims
 
-    def publish(self, journal: Journal, prefix: Prefix, start: int, as_of: int) -> None:
-        """Record written slots, the first of which is at position `start` of its prefix.
+    def publish(self, journal: Journal, written: Iterable[Written]) -> None:
+        if parts := [part for each in written for part in self._news_in(*each)]:
+            units, payloads = map(np.concatenate, zip(*parts, strict=True))
+            journal.publish(units, payloads)
 
-        `as_of` is `claims` at the moment when the slots were known to hold these tokens.
-        """
-        if (self._claimed[prefix.slots] > as_of).any():
-            return
-        owners = self._owners[prefix.slots]
-        first = int(np.argmin(owners != 0))
-        if owners[first] or (first == 0 and start):
-            return  # nothing is new, or what leads to it is not recorded
-        slots = prefix.slots[first:]
-        self._last = max(self._last + 1, time.monotonic_ns())  # above any earlier engine's too
-        payloads = np.empty((len(slots), WIDTH), np.uint64)
-        payloads[:, 0] = self._owners[slots] = self._last
-        payloads[:, 1] = (np.arange(len(slots)) + start + first) << 32 | prefix.tokens[first:]
-        origin = (
-            (prefix.slots[first - 1], owners[first - 1]) if first else divmod(prefix.key, 2**64)
-        )
-        payloads[:, 2], payloads[:, 3] = origin
-        journal.publish(slots, payloads)
+    def _news_in(self, prefix: Prefix, start: int, as_of: int) -> Iterator[tuple[Units, Words]]:
+        slots, peers = prefix.slots, prefix.peers
+        if (self._claimed[slots] > as_of).any() or (start and not self._owners[slots[0]]):
+            return  # they hold something else by now, or what leads to them is not recorded
+        known = np.append(self._owners[slots[0]] != 0, self._are_linked(slots[1:], slots[:-1]))
+        if not known.all():
+            first = int(np.argmin(known))
+            self._last = max(self._last + 1, time.monotonic_ns())  # above any earlier engine's too
+            self._link(slots[max(first, 1) :], slots[max(first, 1) - 1 : -1], slots[first:])
+            if not first:
+                self._links[slots[0]] = divmod(prefix.key, 2**64)
+            payloads = self._payloads(slots[first:])
+            payloads[:, _POSITION] = np.arange(first, len(slots)) + start
+            payloads[:, _TOKENS] = prefix.tokens[first:]
+            yield slots[first:], payloads
+        if peers.any():
+            new = (peers != 0) & (self._claimed[peers] <= as_of) & ~self._are_linked(peers, slots)
+            if new.any():
+                self._last += 1
+                self._link(peers[new], slots[new], peers[new])
+                yield peers[new], self._payloads(peers[new])
 
-    def follow(self, changes: Changes) -> None:
+    def _link(self, units: Units, slots: Units, segment: Units) -> None:
+        self._owners[segment] = self._last
+        self._links[units, 0], self._links[units, 1] = slots, self._owners[slots]
+
+    def _are_linked(self, units: Units, slots: Units) -> Mask:
+        before, parents = self._links[units].T
+        linked: Mask = (before.astype(np.intp) == slots) & (parents == self._owners[slots])
+        linked &= self._owners[units] != 0
+        return linked
+
+    def _payloads(self, units: Units) -> Words:
+        payloads = np.zeros((len(units), self.width), np.uint64)
+        payloads[:, _NUMBER], payloads[:, _LINK] = self._owners[units], self._links[units]
+        return payloads
+
+    def follow(self, changes: Changes) -> Units:
+        """Returns the slots that may have gained or lost a peer."""
+        peers = changes.units[changes.units >= len(self._peers)]
+        bereft = self._links[peers[self._owners[peers] != 0], 0].astype(np.intp)
         earlier = np.unique(self._owners[changes.units])
         self._owners[changes.units] = 0
-        self._owners[changes.kept] = numbers = changes.payloads[:, 0]
+        self._owners[changes.kept] = changes.payloads[:, _NUMBER]
+        self._links[changes.kept] = changes.payloads[:, _LINK]
         for number in earlier.tolist():
             if number in self._segments and not self._segments[number].measure(self._owners):
                 del self._segments[number]
-        order = np.argsort(numbers, kind="stable")
+        are_slots = changes.kept < len(self._peers)
+        self._add_segments(changes.kept[are_slots], changes.payloads[are_slots])
+        peers = changes.kept[~are_slots]
+        self._peers[joined := self._links[peers, 0].astype(np.intp)] = peers
+        return np.concatenate([bereft, joined])
+
+    def _add_segments(self, kept: Units, all_payloads: Words) -> None:
+        order = np.argsort(numbers := all_payloads[:, _NUMBER], kind="stable")
         for rows in (
             np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else ()
         ):
-            slots, payloads = changes.kept[rows], changes.payloads[rows]
-            number = int(payloads[0, 0])
+            slots, payloads = kept[rows], all_payloads[rows]
+            number = int(payloads[0, _NUMBER])
             if known := self._segments.get(number):  # we looked while it was being published
                 slots = np.concatenate([known.slots, slots])
                 payloads = np.concatenate([known.payloads, payloads])
@@ -116,15 +162,20 @@ class TokenSlots:
         return leaves
 
     def prefix_to(self, leaf: Leaf) -> Prefix:
-        tokens, slots, (number, end) = [], [], leaf
+        tokens, parts, (number, end) = [], [], leaf
         while True:
             segment = self._segments[number]
-            tokens.append(segment.tokens[: end - segment.start])
-            slots.append(segment.slots[: end - segment.start])
+            tokens.append(segment.payloads[: end - segment.start, _TOKENS])
+            parts.append(segment.slots[: end - segment.start])
             if not (end := segment.start):
-                key = segment.before << 64 | segment.parent
-                return Prefix(key, np.concatenate(tokens[::-1]), np.concatenate(slots[::-1]))
+                key, slots = segment.before << 64 | segment.parent, np.concatenate(parts[::-1])
+                rows = np.concatenate(tokens[::-1]).astype(np.intp)
+                return Prefix(key, rows, slots, self.peers_of(slots))
             number = segment.parent
+
+    def peers_of(self, slots: Units) -> Units:
+        peers = self._peers[slots]
+        return np.where(self._are_linked(peers, slots), peers, 0) if peers.any() else peers
 
     def stop_following(self) -> None:
         self._segments = {}

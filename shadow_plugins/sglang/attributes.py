@@ -7,8 +7,8 @@ _SRT = "sglang.srt"
 _MANAGERS = f"{_SRT}.managers"
 _CACHE = f"{_SRT}.mem_cache"
 _PENALTIES = f"{_SRT}.sampling.penaltylib"
-_TREE = """
-    dec_lock_ref disable evict evictable_size inc_lock_ref insert match_prefix req_to_token_pool"""
+_TREE = "dec_lock_ref disable evict evictable_size inc_lock_ref insert req_to_token_pool"
+_ALLOCATOR = "device free_pages get_kvcache need_sort page_size size"
 
 ATTRIBUTES = {
     # The command line.
@@ -32,8 +32,8 @@ ATTRIBUTES = {
     # The scheduler and its requests.
     f"{_MANAGERS}.scheduler:Scheduler": """
         batch_result_processor enable_overlap<1 flush_cache flush_wrapper handle_freeze_gc
-        is_fully_idle running_batch spec_algorithm token_to_kv_pool_allocator tp_worker
-        tree_cache""",
+        is_fully_idle is_hybrid_ssm running_batch spec_algorithm token_to_kv_pool_allocator
+        tp_worker tree_cache""",
     f"{_MANAGERS}.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor": """
         _maybe_update_reasoning_tokens""",
     f"{_MANAGERS}.schedule_batch:ScheduleBatch": """
@@ -41,10 +41,12 @@ ATTRIBUTES = {
     f"{_MANAGERS}.req:Req|{_MANAGERS}.schedule_batch:Req": """
         extra_key finished grammar input_embeds input_logprob_sent is_retracted logprob
         logprob_start_len multimodal_inputs origin_input_ids output_ids positional_embed_overrides
-        req_pool_idx|kv retracted_stain retraction_count return_logprob sampling_params
-        rid set_finish_with_abort skip_radix_cache_insert to_finish
-        bidir_prefix_len>=1 cache_salt>=1 media_prefix_identity>=1""",
-    f"{_MANAGERS}.req:ReqKvInfo": "req_pool_idx>=1",
+        kv_committed_len|kv req_pool_idx|kv retracted_stain retraction_count return_logprob
+        sampling_params rid set_finish_with_abort skip_radix_cache_insert to_finish
+        bidir_prefix_len>=1 bind_multimodal_cache_namespace>=1 cache_salt>=1
+        media_prefix_enabled>=1 media_prefix_identity>=1 mm_cache_proof>=1""",
+    f"{_SRT}.multimodal.cache.prefix_identity:MediaPrefixIdentity": "boundaries>=1",
+    f"{_MANAGERS}.req:ReqKvInfo": "kv_committed_len>=1 req_pool_idx>=1",
     f"{_MANAGERS}.req:ReqLogprob|{_MANAGERS}.schedule_batch:ReqLogprob": """
         input_token_logprobs_idx input_token_logprobs_val output_token_ids_logprobs_idx
         output_token_ids_logprobs_val output_token_logprobs_idx output_token_logprobs_val
@@ -52,7 +54,7 @@ ATTRIBUTES = {
     f"{_SRT}.constrained.base_grammar_backend:BaseGrammarObject": "accept_token",
     f"{_SRT}.model_executor.forward_mode:ForwardMode"
     f"|{_SRT}.model_executor.forward_batch_info:ForwardMode": "is_extend",
-    f"{_SRT}.speculative.spec_info:SpeculativeAlgorithm": "is_none",
+    f"{_SRT}.speculative.spec_info:SpeculativeAlgorithm": "NONE name?",
     f"{_PENALTIES}.orchestrator:BatchedPenalizerOrchestrator": """
         device<1 is_required<1 penalizers<1 reqs<1""",
     f"{_PENALTIES}:BatchedFrequencyPenalizer": """
@@ -62,22 +64,32 @@ ATTRIBUTES = {
     f"{_PENALTIES}:BatchedRepetitionPenalizer": """
         cumulated_repetition_penalties<1 repetition_penalties<1""",
     # Its cache.
-    f"{_CACHE}.allocator.token:TokenToKVPoolAllocator": "device free free_pages need_sort size",
+    f"{_CACHE}.allocator.token:TokenToKVPoolAllocator": _ALLOCATOR,
+    f"{_CACHE}.allocator.paged:PagedTokenToKVPoolAllocator": _ALLOCATOR,
+    f"{_CACHE}.allocator.swa:SWATokenToKVPoolAllocator": """
+        full_attn_allocator full_to_swa_index_mapping swa_attn_allocator""",
     f"{_CACHE}.base_prefix_cache:": "EvictParams InsertParams MatchPrefixParams",
     f"{_CACHE}.base_prefix_cache:EvictParams": "num_tokens",
     f"{_CACHE}.base_prefix_cache:IncLockRefResult": "to_dec_params",
-    f"{_CACHE}.base_prefix_cache:MatchResult": "device_indices<1 last_device_node",
-    f"{_CACHE}.base_prefix_cache:InsertParams": "key prev_prefix_len value",
+    f"{_CACHE}.base_prefix_cache:MatchResult": "device_indices<1",
+    f"{_CACHE}.base_prefix_cache:InsertParams": """
+        key prev_prefix_len set_evicted_seqlen>=1 swa_evicted_seqlen<1 value""",
     f"{_CACHE}.base_prefix_cache:InsertResult": "last_device_node prefix_len",
     f"{_CACHE}.memory_pool:ReqToTokenPool": "req_to_token",
     f"{_CACHE}.radix_cache:": "RadixKey",
-    f"{_CACHE}.radix_cache:RadixCache": _TREE,
-    f"{_CACHE}.unified_radix_cache:UnifiedRadixCache": f"{_TREE} components path_device_indices>=1",
+    f"{_CACHE}.radix_cache:RadixCache": f"{_TREE} is_eagle match_prefix",
+    f"{_CACHE}.radix_cache:RadixKey.__init__": "extra_key is_bigram",
+    f"{_CACHE}.unified_cache.component_type:": "ComponentType",
+    f"{_CACHE}.unified_cache.component_type:ComponentType": "SWA",
+    f"{_CACHE}.unified_cache.unified_tree_core:UnifiedTreeCore": """
+        collect_full_device_indices is_eagle""",
+    f"{_CACHE}.unified_radix_cache:UnifiedRadixCache": f"""
+        {_TREE} components root_node_handle tree_core""",
     # The model runner.
     f"{_MANAGERS}.tp_worker:TpModelWorker": "model_runner",
     f"{_SRT}.model_executor.model_runner:ModelRunner": "attn_backend",
-    f"{_CACHE}.memory_pool:MHATokenToKVPool": "k_buffer v_buffer",
-    f"{_CACHE}.memory_pool:MLATokenToKVPool": "kv_buffer",
+    f"{_CACHE}.memory_pool:MHATokenToKVPool": "k_buffer size v_buffer",
+    f"{_CACHE}.memory_pool:MLATokenToKVPool": "kv_buffer size",
     f"{_SRT}.configs.model_config:ModelConfig": "hf_config is_multimodal model_path quantization",
     f"{_SRT}.entrypoints.openai.serving_responses:OpenAIServingResponses": """
         background_tasks call_store? create_responses msg_store response_store response_store_lock
@@ -86,9 +98,13 @@ ATTRIBUTES = {
     f"{_SRT}.entrypoints.openai.protocol:ResponsesResponse": "created_at error status",
     "transformers:PretrainedConfig": "_commit_hash?",
     f"{_SRT}.model_executor.model_runner:ModelRunner.__init__": """
-        gpu_id is_draft_worker mem_fraction_static model_config server_args""",
+        gpu_id is_draft_worker mem_fraction_static model_config ps<1 server_args""",
     f"{_SRT}.model_executor.model_runner:load_model_with_memory_saver": """
         is_draft_worker model_config""",
     f"{_SRT}.model_executor.model_runner_components.load_model_utils:LoadedModel": "model",
-    f"{_CACHE}.kv_cache_configurator:KVCacheConfigurator": "mambaish_config",
+    f"{_CACHE}.kv_cache_configurator:KVCacheConfigurator": """
+        _handle_max_mamba_cache mambaish_config server_args""",
+    f"{_SRT}.runtime_context:": "get_device get_parallel",
+    f"{_SRT}.distributed.parallel_state_wrapper:ParallelState": "tp_rank<1",
+    f"{_SRT}.distributed.bootstrap:init_parallel_runtime": "device>=1",
 }

@@ -1,10 +1,10 @@
-"""SGLang's radix tree and slot allocator as the journal sees them.
+"""One rank's radix tree and pools as the journal sees them.
 
-Slot numbers live on the GPU. So that the scheduler seldom waits for it, slots are claimed well
-ahead of their use, and published from copies that arrive later.
+Page numbers live on the GPU. So that the scheduler does not wait for it, pages are published from
+copies that arrive later.
 """
 
-import hashlib
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,82 +12,77 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shadow_core.base.errors import ShadowError
+from shadow_core.base.logs import log
 from shadow_core.in_engine import metrics, plugin
 from shadow_core.in_engine.hooks import Original
-from shadow_core.in_engine.kept_cache import Cache
-from shadow_core.journal import token_slots
 from shadow_core.journal.rows import Changes, Journal, Units
-from shadow_core.journal.token_slots import Prefix, TokenSlots
-from shadow_plugins.sglang import versions
+from shadow_core.journal.token_slots import Prefix, TokenSlots, Written
+from shadow_plugins.sglang import keys, versions
+from shadow_plugins.sglang.pools import Pool, Pools
+from shadow_plugins.sglang.ranks import Ranks
 from shadow_plugins.sglang.tree import ParkedTree
 
-PUBLISH_EVERY = 32  # tokens of a running request; a takeover recomputes fewer than this
-CLAIM_AHEAD = 8192
-
-
-def unkeepable(scheduler: Any) -> str | None:
-    tree, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
-    kinds = type(tree).__name__, type(allocator).__name__
-    known = versions.is_plain_tree(tree)
-    if not known or kinds[1] != "TokenToKVPoolAllocator" or tree.disable or allocator.need_sort:
-        return f"only a plain radix cache with a page size of 1 is kept, not {' on '.join(kinds)}"
-    if not scheduler.spec_algorithm.is_none():
-        return "the cache is not kept with speculative decoding"
-    return None
-
-
-def give_key(request: Any) -> None:
-    """Fold all that parts a new request's prefixes from others' into the journal's 128 bits."""
-    if versions.attends_ahead(request):
-        return  # its KV depends on later tokens too, and it has a key of SGLang's making
-    parts = request.extra_key, versions.salt_of(request)
-    if parts != (None, None):
-        request.extra_key = hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
-    embedded = request.input_embeds is not None or request.positional_embed_overrides is not None
-    if not (embedded or versions.is_keyed_on_media(request)):
-        request.cache_salt, request.shadow_key = None, int(request.extra_key or "0", 16)
+PUBLISH_EVERY = 32  # tokens of a running request, or a page; a takeover recomputes fewer than this
 
 
 class _Copy(NamedTuple):
     done: Any  # a CUDA event
-    slots: Any
+    firsts: Any
     tokens: Any
     key: int
     start: int
     as_of: int
 
 
-class SlotCache(Cache):
-    width = token_slots.WIDTH
+class PageCache:
+    """Only the leader's is given the journal."""
 
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
-        self._tree, self._allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
-        self.units: int = self._allocator.size + 1  # slot 0 takes padding
+    def __init__(self, scheduler: Any, ranks: Ranks) -> None:
+        self._scheduler, self._ranks, self._tree = scheduler, ranks, scheduler.tree_cache
+        self.pools = Pools(scheduler.token_to_kv_pool_allocator)
+        # A draft model's KV at each position depends on the next token too.
+        self._span = self.pools.page + versions.has_bigram_keys(self._tree)
         self.journal: Journal | None = None
         self._lengths: dict[int, int] = {}
-        self._quarantine: Any = ()
+        self._has_claimed = False
         self._forget()
-        if unkeepable(scheduler) is None:
-            attach = plugin.hooks().attach
-            attach(self._allocator, SlotCache.claim_and_alloc, self)
-            attach(self._tree, SlotCache.reset_both, self)
-            attach(self._tree, SlotCache.copy_and_finish, self)
-            attach(self._tree, SlotCache.count_protected, self)
-            attach(scheduler.flush_wrapper, SlotCache.flush_unless_fenced, self)
+        self.units, self.width = self._slots.units, self._slots.width
+
+    def watch(self) -> None:
+        """Hook SGLang's objects, which must be of kinds that can be kept."""
+        attach, full, window = plugin.hooks().attach, self.pools.full, self.pools.window
+        self.pools.watch(self._claim)
+        for pool in self.pools if self.pools.page > 1 else ():
+            attach(pool.allocator, Pool.free_behind_claims, pool)
+        attach(self._tree, Pool.count_full if window else Pool.count_protected, full)
+        if window:
+            attach(self._tree, Pool.count_window, window)
+        attach(self._tree, PageCache.reset_both, self)
+        attach(self._tree, PageCache.copy_and_finish, self)
+        attach(self._scheduler.flush_wrapper, PageCache.flush_unless_fenced, self)
+
+    def check_hooks(self) -> None:
+        """By now the keeper's requests have taken pages and ended, and the cache was flushed."""
+        if not self._has_claimed:
+            raise ShadowError("SGLang took KV pages in a way that our hooks do not cover")
+        plugin.hooks().require_fired(PageCache.copy_and_finish)
+        plugin.hooks().require_fired(PageCache.reset_both)
+        if self.pools.page > 1:
+            plugin.hooks().require_fired(Pool.free_behind_claims)
 
     def _forget(self) -> None:
-        self._slots = TokenSlots(self.units)
-        self._parked = ParkedTree(self._tree, self._allocator)
+        window = self.pools.window
+        self._slots = TokenSlots(self.pools.full.units, window.units if window else 0, self._span)
+        self._parked = ParkedTree(self._tree, self.pools, self._slots)
         self._copies: deque[_Copy] = deque()
-        self._ahead = 0  # slots at the front of the free list that are claimed already
+        self.pools.forget()
 
-    def clear(self, lineage: str) -> bool:
-        return bool(self._scheduler.is_fully_idle() and self._scheduler.flush_cache(False))
+    def is_idle(self) -> bool:
+        return bool(self._scheduler.is_fully_idle())
 
-    def count_protected(self, original: Original) -> int:
-        """SGLang checks that every slot is accounted for."""
-        return int(original()) + len(self._quarantine)
+    def clear(self) -> bool:
+        return bool(self._scheduler.flush_cache(False))
 
     def reset_both(self, original: Original) -> None:
         original()
@@ -96,36 +91,33 @@ class SlotCache(Cache):
             self.journal.forget()
 
     def flush_unless_fenced(self, original: Original, *args: Any, **kwargs: Any) -> bool:
-        """A flush frees every slot, so it is refused, as when busy, while some are hot."""
-        return not len(self._quarantine) and bool(original(*args, **kwargs))
+        """A flush frees every page, so it is refused, as when busy, while some are hot."""
+        is_fenced = any(len(pool.quarantine) for pool in self.pools)
+        return not is_fenced and bool(original(*args, **kwargs))
 
     def follow(self, changes: Changes) -> None:
-        self._slots.follow(changes)
-        self._parked.update(self._slots, changes.units)
+        self._parked.follow(changes)
 
     def adopt(self, hot: Units) -> int:
-        self._slots.stop_following()
-        free, hot = ~self._parked.finish(), hot[hot != 0]
-        free[0] = free[hot] = False
-        self._quarantine = self._parked.on_device(hot)
-        self._allocator.free_pages = self._parked.on_device(np.flatnonzero(free))
+        self.pools.adopt(self._parked.finish(), hot)
         metrics.forget()  # of evictions
         return int(self._tree.evictable_size())
 
     def release(self) -> None:
-        self._allocator.free(self._quarantine)
+        self.pools.release()
         self._scheduler.running_batch.batch_is_full = False
-        self._quarantine = ()
 
-    def claim_and_alloc(self, original: Original, count: int) -> Any:
-        if self.journal is not None and count > self._ahead:
-            ahead = min(CLAIM_AHEAD, self.units // 32)
-            slots = self._allocator.free_pages[self._ahead : count + ahead].cpu().numpy()
-            self._slots.claim(self.journal, slots)
-            self._ahead += len(slots)
-        if (taken := original(count)) is not None:
-            self._ahead = max(self._ahead - count, 0)
-        return taken
+    def _claim(self, units: Units) -> None:
+        """No rank goes on before the leader has claimed them. One journal must be true of all."""
+        self._has_claimed = True
+        if self.journal is not None:
+            self._slots.claim(self.journal, units)
+        agreed = len({*self._ranks.gather(zlib.crc32(units.tobytes()))}) == 1
+        if not agreed and self.journal is not None:
+            log.error("the ranks chose different KV pages, so a takeover will lose the cache")
+            self.journal.invalidate()
+            self.journal = None
+            self._copies.clear()
 
     @contextmanager
     def results_of(self, requests: list[Any]) -> Iterator[None]:
@@ -147,25 +139,34 @@ class SlotCache(Cache):
     def _copy(self, request: Any) -> None:
         import torch
 
-        generated = len(request.output_ids)
-        key = None if request.skip_radix_cache_insert else vars(request).get("shadow_key")
+        generated, key, page = len(request.output_ids), keys.key_of(request), self.pools.page
         if generated <= self._lengths.get(id(request), generated) or key is None:
             return
-        end = len(request.origin_input_ids) + generated - 1
+        prompt, kv = len(request.origin_input_ids), versions.kv_of(request)
+        end = min(prompt + generated - 1, kv.kv_committed_len) // page
         retractions, copied = vars(request).get("shadow_copied", (0, 0))
-        start = max(copied - 1, 0) if retractions == request.retraction_count else 0
+        copied *= retractions == request.retraction_count
         request.shadow_copied = request.retraction_count, end
-        request.shadow_due = generated + PUBLISH_EVERY
-        row = self._tree.req_to_token_pool.req_to_token[versions.row_of(request), start:end]
-        slots, done = row.to("cpu", non_blocking=True, copy=True), None
-        if row.is_cuda:
+        request.shadow_due = end * page + max(PUBLISH_EVERY, page) + 1 - prompt
+        if end <= copied:
+            return
+        start = max(copied - 1, 0)
+        table = self._tree.req_to_token_pool.req_to_token
+        firsts = self.pools.firsts_in(table[kv.req_pool_idx, start * page : end * page])
+        copy, done = firsts.to("cpu", non_blocking=True, copy=True), None
+        if firsts.is_cuda:
             (done := torch.cuda.Event()).record()
-        tokens = (request.origin_input_ids + request.output_ids)[start:end]
-        self._copies.append(_Copy(done, slots, tokens, key, start, self._slots.claims))
+        tokens = request.origin_input_ids + request.output_ids
+        tokens = tokens[start * page : (end - 1) * page + self._span]
+        self._copies.append(_Copy(done, copy, tokens, key, start, self._slots.claims))
 
     def publish(self) -> None:
+        written = []
         while self._copies and (self._copies[0].done is None or self._copies[0].done.query()):
             copy = self._copies.popleft()
-            assert self.journal is not None
-            prefix = Prefix(copy.key, np.asarray(copy.tokens), copy.slots.numpy().astype(np.intp))
-            self._slots.publish(self.journal, prefix, copy.start, copy.as_of)
+            tokens = np.asarray(copy.tokens, np.intp)
+            rows = np.lib.stride_tricks.sliding_window_view(tokens, self._span)[:: self.pools.page]
+            prefix = Prefix(copy.key, rows, *self.pools.units_at(copy.firsts.numpy()))
+            written.append(Written(prefix, copy.start, copy.as_of))
+        if self.journal is not None:
+            self._slots.publish(self.journal, written)

@@ -19,9 +19,12 @@ _SWITCHES = """
     incremental_streaming_output checkpoint_engine_wait_weights_before_ready
     enable_paged_experts enable_unified_cache_external_linker gated_launch_port
     remote_instance_weight_loader_start_seed_via_transfer_engine
+    enable_prefill_cp enable_prefill_context_parallel enable_dsa_prefill_context_parallel
+    enable_kv_cache_sharding enable_dsa_cache_layer_split elastic_ep_backend ep_join_mode
 """
 _COUNTS = """
-    tp_size tensor_parallel_size dp_size data_parallel_size pp_size pipeline_parallel_size
+    dp_size data_parallel_size attn_dp_size moe_dp_size pp_size pipeline_parallel_size
+    attn_cp_size dcp_size dwdp_size dense_dwdp_size shared_experts_dwdp_size
     nnodes tokenizer_worker_num detokenizer_worker_num
 """
 _VARIABLES = ("SGLANG_RUST_SERVER", "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING")

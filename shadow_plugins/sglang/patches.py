@@ -11,6 +11,10 @@ _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 _RUNNER = "sglang.srt.model_executor.model_runner"
 _CACHE = "sglang.srt.mem_cache"
 _TREE = f"{_CACHE}.base_prefix_cache:BasePrefixCache"
+_ALLOCATOR = f"{_CACHE}.allocator"
+_PAGED = f"{_ALLOCATOR}.paged:PagedTokenToKVPoolAllocator"
+_CONFIGURATOR = f"{_CACHE}.kv_cache_configurator:KVCacheConfigurator"
+_BOOTSTRAP = "sglang.srt.distributed.bootstrap"
 
 # Without the flag there are only these, and nothing that `table` imports is loaded.
 COMMAND_LINE = [
@@ -22,8 +26,9 @@ COMMAND_LINE = [
 def table() -> list[Hook]:
     from shadow_core.in_engine import hub, idling, metrics, shared_files, snapshot
     from shadow_core.in_engine.streams import frontend
-    from shadow_plugins.sglang import resume, scheduler, server, streams, worker
-    from shadow_plugins.sglang.cache import SlotCache
+    from shadow_plugins.sglang import pools, resume, scheduler, server, sizing, streams, worker
+    from shadow_plugins.sglang.cache import PageCache
+    from shadow_plugins.sglang.pools import Pool
 
     return [
         *COMMAND_LINE,
@@ -55,6 +60,12 @@ def table() -> list[Hook]:
         # The scheduler.
         Hook(f"{_SCHEDULER}.__init__", scheduler.start),
         Hook(f"{_SCHEDULER}.run_event_loop", scheduler.run_loop),
+        Hook(
+            "sglang.srt.managers.scheduler_components.request_receiver"
+            ":SchedulerRequestReceiver._broadcast_reqs_across_ranks",
+            scheduler.share_requests,
+            ("self", "recv_reqs"),
+        ),
         Hook(f"{_SCHEDULER}.process_input_requests", scheduler.take_requests),
         Hook(f"{_SCHEDULER}.run_batch", scheduler.run_batch, ("self", "batch")),
         Hook(f"{_SCHEDULER}.process_batch_result", scheduler.finish_batch, ("self", "batch")),
@@ -71,25 +82,35 @@ def table() -> list[Hook]:
             fires=False,
             applies=versions.before_1_0,
         ),
-        # Its cache, where that is kept. The scheduler then checks that the first three fire.
-        Hook(
-            f"{_CACHE}.allocator.token:TokenToKVPoolAllocator.alloc",
-            SlotCache.claim_and_alloc,
-            fires=False,
-            one_object=True,
-        ),
-        Hook(versions.FINISH, SlotCache.copy_and_finish, fires=False, one_object=True),
-        Hook(f"{_TREE}.reset", SlotCache.reset_both, fires=False, one_object=True),
-        Hook(f"{_TREE}.protected_size", SlotCache.count_protected, fires=False, one_object=True),
+        # Its cache, where that is kept. `PageCache.check_hooks` says which must then fire.
+        Hook(f"{_ALLOCATOR}.token:TokenToKVPoolAllocator.alloc", pools.claim_taken, fires=False),
+        Hook(f"{_PAGED}.alloc", pools.claim_taken, fires=False),
+        Hook(f"{_PAGED}.alloc_extend", pools.claim_taken, fires=False),
+        Hook(f"{_PAGED}.alloc_decode", pools.claim_taken, fires=False),
+        Hook(f"{_PAGED}._release_page_ids", Pool.free_behind_claims, fires=False, one_object=True),
+        Hook(versions.FINISH, PageCache.copy_and_finish, fires=False, one_object=True),
+        Hook(f"{_TREE}.reset", PageCache.reset_both, fires=False, one_object=True),
+        Hook(f"{_TREE}.protected_size", Pool.count_protected, fires=False, one_object=True),
+        Hook(f"{_TREE}.full_protected_size", Pool.count_full, fires=False, one_object=True),
+        Hook(versions.WINDOW_PROTECTED, Pool.count_window, fires=False, one_object=True),
         Hook(
             "sglang.srt.managers.scheduler_components.flush_wrapper"
             ":SchedulerFlushWrapper._flush_cache",
-            SlotCache.flush_unless_fenced,
+            PageCache.flush_unless_fenced,
             fires=False,
             one_object=True,
         ),
         # The model runner, in the scheduler's process.
+        Hook(f"{_BOOTSTRAP}:init_parallel_runtime", worker.wait_for_turn, optional=True),
         Hook(f"{_RUNNER}:ModelRunner.__init__", worker.start),
+        Hook(f"{_BOOTSTRAP}:_check_tp_memory_balance", sizing.check_balance, fires=False),
+        Hook(
+            f"{_RUNNER}_components.cuda_graph_setup:should_skip_auto_prefill_cuda_graph_for_memory",
+            sizing.by_least_memory,
+            ("available_memory_gb",),
+            fires=False,
+            applies=versions.before_1_0,
+        ),
         Hook(f"{_RUNNER}:load_model_with_memory_saver", worker.load_model),
         Hook(
             "sglang.srt.model_loader.loader:DefaultModelLoader.load_weights_and_postprocess",
@@ -104,10 +125,11 @@ def table() -> list[Hook]:
             one_object=True,
         ),
         Hook(
-            f"{_CACHE}.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
-            worker.kv_budget,
+            f"{_CONFIGURATOR}._profile_available_bytes",
+            sizing.kv_budget,
             ("self", "pre_model_load_memory"),
         ),
+        Hook(f"{_CONFIGURATOR}._handle_max_mamba_cache", sizing.size_states, fires=False),
         Hook(
             f"{_CACHE}.memory_pool:MHATokenToKVPool._create_buffers_normal",
             worker.allocate_kv,

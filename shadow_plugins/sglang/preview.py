@@ -5,20 +5,15 @@ import json
 from typing import Any
 from unittest import mock
 
-from shadow_plugins.sglang import command
+from shadow_plugins.sglang import command, keepable
 
 STARTS = ("sglang serve", "python -m sglang.launch_server")
-# What `cache.unkeepable` and `worker.kv_budget` will make of each family of models. Any other
-# keeps its cache. For the unknown, SGLang chooses a tree or a page size by the model and the GPU.
+# What `keepable.why_not` will make of each family of models. Any other keeps its cache.
 FAMILIES = {
-    "recurrent state": "refused",
-    "chunked attention": "cold",
+    "recurrent state": "cold",
     "cross-attention": "unknown",
-    "layers of different cache sizes": "cold",
     "compressed attention": "cold",
     "sparse attention": "cold",
-    "sliding windows": "unknown",
-    "latent attention": "unknown",
 }
 COST = {
     "gpu_bytes": int(1.86 * 2**30),
@@ -42,12 +37,9 @@ def parse(words: list[str]) -> argparse.Namespace:
 def _cache(args: argparse.Namespace) -> tuple[str, str] | None:
     if args.disable_radix_cache:
         return "off", "the radix cache is turned off"
-    if args.speculative_algorithm:
-        return "cold", "it is not kept with speculative decoding"
-    if (args.page_size or 1) > 1:
-        return "cold", "it is kept only with a page size of 1"
-    if args.attention_backend not in (None, "fa3", "flashinfer", "torch_native", "triton"):
-        return "unknown", f"{args.attention_backend} may need a page size above 1"
+    drafter = str(args.speculative_algorithm or "").upper()
+    if drafter not in ("", "NEXTN", *keepable.DRAFTERS):  # NEXTN is EAGLE
+        return "cold", f"it is not kept with {drafter} speculative decoding"
     return None
 
 

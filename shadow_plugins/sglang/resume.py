@@ -5,7 +5,7 @@ from typing import Any
 from shadow_core.base.logs import log
 from shadow_core.in_engine.hooks import Original
 from shadow_plugins.sglang import versions
-from shadow_plugins.sglang.cache import give_key
+from shadow_plugins.sglang.keys import give_key
 
 TOKENS = "shadow_engine_tokens"  # in a request's custom_params: what it has generated already
 FAILED = "the request could not be continued after its engine died"

@@ -1,18 +1,25 @@
-"""The scheduler's loop."""
+"""The scheduler's loop, on every rank."""
 
+import threading
 from typing import Any
 
 from shadow_core.base.errors import ShadowError
-from shadow_core.in_engine import hub, keeper_link, metrics, plugin
+from shadow_core.in_engine import hub, keeper_link, metrics
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.kept_cache import KeptCache
 from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
 from shadow_core.in_engine.parking import Parking
-from shadow_plugins.sglang import resume, versions, worker
-from shadow_plugins.sglang.cache import SlotCache, unkeepable
+from shadow_plugins.sglang import keepable, ranks, resume, versions, worker
+from shadow_plugins.sglang.cache import PageCache
+from shadow_plugins.sglang.lockstep import AllCaches, AllChecksums, Notice
+from shadow_plugins.sglang.pools import PoolChecksums
 
-_cache: SlotCache
-_parking: Parking
+_cache: PageCache
+_sums: PoolChecksums
+_all_sums: AllChecksums
+_parking: Parking | None = None  # the leader's
+_ordered = threading.Event()  # the keeper has given the leader an order
+_meeting_is_due = False
 
 
 def start(original: Original, *args: Any, **kwargs: Any) -> None:
@@ -21,56 +28,85 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
 
 
 def run_loop(original: Original, scheduler: Any) -> None:
-    global _cache, _parking
+    global _cache, _sums, _all_sums, _parking
     from sglang.srt.managers.io_struct import FreezeGCReq
 
-    link = keeper_link.connect()
+    link, everyone = keeper_link.connect(), ranks.connect()
     with link.guard():
         if not worker.rank.kv.size:
             raise ShadowError("SGLang made its KV cache in a way that our hooks do not cover")
-        worker.rank.defer_kv(reason := unkeepable(scheduler))
+        worker.rank.defer_kv(reason := keepable.why_not(scheduler, worker.pools))
         if link.kv == "shared":
             worker.rank.agree("KV layout", reason or worker.layout(scheduler))
-            if reason is None:
-                link.before_parking(_check_journal_hooks)
         link.before_parking(metrics.forget)
         resume.overlapped = versions.before_1_0() and scheduler.enable_overlap
         # This reaches the detokeniser, which runs no code of ours and would stall a takeover.
         scheduler.handle_freeze_gc(FreezeGCReq())
-        _cache = SlotCache(scheduler)
-        worker.rank.watch_kv(worker.kv_tensors(), _cache.units)
-        kept = KeptCache(link, _cache, worker.rank.checksums)
-        # The loop turns at least once a second by itself, so it needs no waking.
-        _parking = Parking(link, kept, lambda: None, worker.rank.on_gpu)
+        _cache = PageCache(scheduler, everyone)
+        if is_kept := link.kv == "shared" and reason is None:
+            _cache.watch()
+            link.before_parking(_cache.check_hooks)
+        _sums = PoolChecksums(worker.watch_kv(_cache.pools) if is_kept else [])
+        caches, _all_sums = AllCaches(everyone, _cache), AllChecksums(everyone, _sums)
+        if everyone.is_leader:
+            kept = KeptCache(link, caches, _all_sums)
+            _parking = Parking(link, kept, _ordered.set, worker.rank.on_gpu, _await_order)
+            link.on_tick = lambda: None  # the loop turns at least once a second by itself
+        else:
+            link.before_parking(keeper_link.get_ready)
         original(scheduler)
 
 
-def _check_journal_hooks() -> None:
-    """By now the keeper's requests have taken slots and ended, and the cache was flushed."""
-    for hook in (SlotCache.claim_and_alloc, SlotCache.copy_and_finish, SlotCache.reset_both):
-        plugin.hooks().require_fired(hook)
+def _await_order(seconds: float) -> None:
+    _ordered.wait(seconds)
+    _ordered.clear()
+    ranks.connect().keep_waiting()
+
+
+def share_requests(original: Original, receiver: Any, requests: Any, *args: Any) -> Any:
+    """Publishing comes first, so that no rank has gone on to reuse what is published."""
+    global _meeting_is_due
+    if _parking:
+        _cache.publish()
+        notice = Notice(_all_sums.take_unsummed(), _ordered.is_set())
+        if notice.calls_meeting:
+            _ordered.clear()
+        if notice.calls_meeting or len(notice.unsummed):
+            requests = [notice, *requests]
+    requests = original(receiver, requests, *args)
+    if requests and isinstance(notice := requests[0], Notice):
+        _sums.record(notice.unsummed)
+        _meeting_is_due |= notice.calls_meeting
+        return requests[1:]
+    return requests
 
 
 def take_requests(original: Original, scheduler: Any, requests: Any) -> Any:
-    if any("Tokenized" not in type(request).__name__ for request in requests):
+    global _meeting_is_due
+    if _parking and any("Tokenized" not in type(request).__name__ for request in requests):
         _parking.pace.allow(CONTROL_ALLOWANCE)
     result = original(scheduler, requests)
-    _cache.publish()
-    _parking.turn()
+    if _parking:
+        _parking.pace.allow()
+    if _meeting_is_due:
+        _meeting_is_due = False
+        ranks.connect().meeting(lambda: _parking and _parking.turn())
     return result
 
 
 def run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    is_prefill = batch.forward_mode.is_extend()
-    tokens = batch.extend_num_tokens if is_prefill else len(batch.reqs)
-    context = sum(len(request.origin_input_ids) + len(request.output_ids) for request in batch.reqs)
-    has_media = is_prefill and any(request.multimodal_inputs for request in batch.reqs)
-    _parking.pace.step_issued(tokens, context, not has_media)
+    if _parking:  # any rank that hangs holds up the leader's step
+        is_prefill, requests = batch.forward_mode.is_extend(), batch.reqs
+        tokens = batch.extend_num_tokens if is_prefill else len(requests)
+        context = sum(len(each.origin_input_ids) + len(each.output_ids) for each in requests)
+        has_media = is_prefill and any(request.multimodal_inputs for request in requests)
+        _parking.pace.step_issued(tokens, context, not has_media)
     return original(scheduler, batch, *args, **kwargs)
 
 
 def finish_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     with _cache.results_of(batch.reqs):
         result = original(scheduler, batch, *args, **kwargs)
-    _parking.step_finished()
+    if _parking:
+        _parking.step_finished()
     return result

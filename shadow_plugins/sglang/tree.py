@@ -4,74 +4,88 @@ Each prefix holds a lock on its path. A prefix that changes is unlocked, evicted
 so that a growing answer stays one node.
 """
 
-from array import array
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shadow_core.journal.rows import Mask, Units
+from shadow_core.journal.rows import Changes, Mask, Units
 from shadow_core.journal.token_slots import Leaf, Prefix, TokenSlots
-from shadow_plugins.sglang import versions
+from shadow_plugins.sglang import keys, versions
+from shadow_plugins.sglang.pools import Pools
 
 
 class _Planted(NamedTuple):
-    node: Any
-    lock: Any
-    slots: Units
-    is_borrowed: bool  # some are another prefix's slots, which hold the same tokens
+    lock: tuple[Any, Any] | None  # a node, and what unlocks it
+    pages: Units  # on its path in the tree
+    own: Units  # in the journal
+    is_borrowed: bool  # some on its path are another prefix's, which hold the same tokens
 
 
 class ParkedTree:
-    def __init__(self, tree: Any, allocator: Any) -> None:
-        self._tree, self._allocator = tree, allocator
+    def __init__(self, tree: Any, pools: Pools, followed: TokenSlots) -> None:
+        self._tree, self._pools, self._followed = tree, pools, followed
         self._planted: dict[Leaf, _Planted] = {}
-        self._users = np.zeros(allocator.size + 1, np.int32)
+        self._users = np.zeros(followed.units, np.int32)
 
-    def update(self, followed: TokenSlots, changed: Units) -> None:
+    def follow(self, changes: Changes) -> None:
         from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
-        leaves = followed.leaves()
+        paired_anew, changed = np.zeros((2, self._followed.units), bool)
+        paired_anew[repaired := self._followed.follow(changes)] = True
+        changed[repaired] = changed[changes.units] = True
+        leaves = self._followed.leaves()
         for leaf, planted in list(self._planted.items()):
-            if leaf not in leaves or (
-                planted.is_borrowed and np.isin(planted.slots, changed).any()
+            if (
+                leaf not in leaves
+                or (planted.is_borrowed and changed[planted.pages].any())
+                or (len(repaired) and paired_anew[planted.own].any())
             ):
                 self._unlock(self._planted.pop(leaf))
-                self._users[planted.slots] -= 1
-        self._allocator.free_pages = self._allocator.free_pages[:0]  # `finish` works them out
+                self._users[planted.pages] -= 1
+        self._pools.drop_free_lists()
         self._tree.evict(EvictParams(num_tokens=self._tree.evictable_size()))
-        new = {leaf: followed.prefix_to(leaf) for leaf in leaves if leaf not in self._planted}
-        if new:
-            parts = [prefix.slots for prefix in new.values()]
-            values = self.on_device(np.concatenate(parts)).split([*map(len, parts)])
-            for (leaf, prefix), value in zip(new.items(), values, strict=True):
-                self._planted[leaf] = planted = self._plant(prefix, value)
-                self._users[planted.slots] += 1
+        for leaf in leaves:
+            if leaf not in self._planted:
+                self._planted[leaf] = planted = self._plant(self._followed.prefix_to(leaf))
+                self._users[planted.pages] += 1
 
-    def on_device(self, slots: Units) -> Any:
-        import torch
+    def _runs(self, prefix: Prefix) -> list[list[int]]:
+        """The ranges of its pages that every layer has. SGLang inserts one such at a time."""
+        if self._pools.window is None:
+            return [[0, len(prefix.slots)]]
+        edges = np.flatnonzero(np.diff(prefix.peers != 0, prepend=False, append=False))
+        return [*edges.reshape(-1, 2).tolist()]
 
-        return torch.from_numpy(slots).to(self._allocator.device)
-
-    def _plant(self, prefix: Prefix, value: Any) -> _Planted:
-        from sglang.srt.mem_cache.base_prefix_cache import InsertParams, MatchPrefixParams
-        from sglang.srt.mem_cache.radix_cache import RadixKey
-
-        tokens = array("q", prefix.tokens.astype(np.int64).tobytes())
-        key = RadixKey(tokens, f"{prefix.key:032x}" if prefix.key else None)
-        # With prev_prefix_len, the slots of a prefix that the tree has are not freed.
-        result = self._tree.insert(InsertParams(key=key, value=value, prev_prefix_len=len(value)))
-        node, slots = result.last_device_node, prefix.slots
-        if result.prefix_len or node is None:
-            found = self._tree.match_prefix(MatchPrefixParams(key=key))
-            node, slots = found.last_device_node, versions.slots_of(self._tree, found).cpu().numpy()
-        lock = self._tree.inc_lock_ref(node).to_dec_params()
-        return _Planted(node, lock, slots, not np.array_equal(slots, prefix.slots))
+    def _plant(self, prefix: Prefix) -> _Planted:
+        if not (runs := self._runs(prefix)):
+            return _Planted(None, prefix.slots[:0], prefix.slots, False)
+        page, pages = self._pools.page, prefix.slots[: runs[-1][1]]
+        unused = self._users[pages] == 0
+        self._pools.pair(pages[unused], prefix.peers[: len(pages)][unused])
+        value, is_bigram = self._pools.slots_in(pages), prefix.tokens.shape[1] > page
+        is_shared = False
+        for start, end in runs:
+            tokens = np.append(prefix.tokens[:end, :page], prefix.tokens[end - 1, page:])
+            key = keys.radix_key(prefix.key, tokens, is_bigram)
+            result = versions.insert(self._tree, key, value[: end * page], start * page)
+            is_shared |= result.prefix_len > 0
+        node, found = result.last_device_node, pages
+        if is_shared:
+            found = versions.path_to(self._tree, node, key)[::page].cpu().numpy() // page
+            spare = pages[unused & (found != pages)]
+            self._pools.pair(spare, np.zeros_like(spare))
+        lock = node, self._tree.inc_lock_ref(node).to_dec_params()
+        return _Planted(lock, found, prefix.slots, not np.array_equal(found, pages))
 
     def _unlock(self, planted: _Planted) -> None:
-        self._tree.dec_lock_ref(planted.node, planted.lock)
+        if planted.lock:
+            self._tree.dec_lock_ref(*planted.lock)
 
     def finish(self) -> Mask:
-        """Leave the tree to SGLang. Returns the slots that are in it."""
+        """Leave the tree to SGLang. Returns the units that are in it."""
+        self._followed.stop_following()
         while self._planted:
             self._unlock(self._planted.pop(next(iter(self._planted))))
-        return self._users > 0
+        used = self._users > 0
+        used[self._followed.peers_of(np.flatnonzero(used))] = True
+        return used

@@ -9,12 +9,10 @@ from shadow_core.in_engine.hooks import Original
 
 CHECKED = ("0.5.17", "1.0.1")
 
-# The trees that can be kept, and the method by which each takes in a finished request.
-_FINISH = {"RadixCache": "cache_finished_req", "UnifiedRadixCache": "checkpoint"}
-FINISH = (
-    "sglang.srt.mem_cache.radix_cache:RadixCache.cache_finished_req"
-    "|sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache.checkpoint"
-)
+_UNIFIED = "sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache"
+# The method by which a tree takes in a finished request.
+FINISH = f"{_UNIFIED}.cache_finished_req|{_UNIFIED}.checkpoint"
+WINDOW_PROTECTED = f"{_UNIFIED}.swa_protected_size|{_UNIFIED}.window_protected_size"
 READ_CONFIG = (
     "sglang.srt.server_args_config_parser:ConfigArgumentMerger._parse_yaml_config"
     "|sglang.srt.utils.server_args_config_parser:ConfigArgumentMerger._parse_yaml_config"
@@ -46,17 +44,42 @@ def tokenized(tokenize: Original, tokens: list[int]) -> tuple[Any, ...]:
     return (tokens, None, None) if masked else (tokens, None)
 
 
-def is_plain_tree(tree: Any) -> bool:
-    """0.5's `RadixCache`, or 1.0's `UnifiedRadixCache` with only one kind of cache in it."""
-    known = hasattr(tree, _FINISH.get(type(tree).__name__, ""))
-    return known and len(getattr(tree, "components", ())) <= 1
+def rank_of(runner_arguments: dict[str, Any]) -> int:
+    from sglang.srt.runtime_context import get_parallel
+
+    return int((runner_arguments.get("ps") or get_parallel()).tp_rank)
 
 
-def slots_of(tree: Any, match: Any) -> Any:
-    """Those of a prefix that the tree has matched. 1.0 gathers them only when asked."""
-    if hasattr(match, "device_indices"):
-        return match.device_indices
-    return tree.path_device_indices(match.last_device_node)
+def can_keep(tree: Any) -> bool:
+    """1.0's `RadixCache` is for models that have only sliding windows."""
+    return type(tree).__name__ in ("UnifiedRadixCache", *["RadixCache"] * before_1_0())
+
+
+def has_bigram_keys(tree: Any) -> bool:
+    return bool(getattr(getattr(tree, "tree_core", tree), "is_eagle", False))
+
+
+def insert(tree: Any, key: Any, slots: Any, window_start: int) -> Any:
+    """Layers with a sliding window lack the slots before `window_start`."""
+    from sglang.srt.mem_cache.base_prefix_cache import InsertParams
+    from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+
+    # With prev_prefix_len, the slots of a prefix that the tree has are not freed.
+    params = InsertParams(key=key, value=slots, prev_prefix_len=len(slots))
+    if hasattr(params, "swa_evicted_seqlen"):
+        params.swa_evicted_seqlen = window_start
+    elif window_start:
+        params.set_evicted_seqlen(ComponentType.SWA, window_start)
+    return tree.insert(params)
+
+
+def path_to(tree: Any, node: Any, key: Any) -> Any:
+    """The slots of a node and all above it. A match would stop short where a window is lacking."""
+    from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
+
+    if hasattr(tree, "tree_core"):
+        return tree.tree_core.collect_full_device_indices(node, tree.root_node_handle())
+    return tree.match_prefix(MatchPrefixParams(key=key)).device_indices
 
 
 def attends_ahead(request: Any) -> bool:
@@ -68,14 +91,21 @@ def salt_of(request: Any) -> Any:
     return getattr(request, "cache_salt", None)
 
 
-def is_keyed_on_media(request: Any) -> bool:
-    """From 1.0 the tree also keys on the identities of media, for which the journal has no room."""
-    return hasattr(request, "media_prefix_identity") and request.multimodal_inputs is not None
+def key_media_by_tokens(request: Any) -> None:
+    """For a few models 1.0 puts digests of images in its keys, for which the journal has no room.
+
+    Have it tell them apart as it does for every other model: by their tokens, or else by a salt.
+    """
+    if hasattr(request, "media_prefix_identity") and (
+        request.media_prefix_identity.boundaries or request.mm_cache_proof is not None
+    ):
+        request.media_prefix_enabled = False
+        request.bind_multimodal_cache_namespace()
 
 
-def row_of(request: Any) -> Any:
-    """A request's row in the table of its tokens' slots."""
-    return (request if "req_pool_idx" in vars(request) else request.kv).req_pool_idx
+def kv_of(request: Any) -> Any:
+    """What has a request's row in the table of slots, and the length of its KV."""
+    return request if "req_pool_idx" in vars(request) else request.kv
 
 
 def count_penalties(orchestrator: Any, row: int, request: Any, overlapped: bool) -> None:

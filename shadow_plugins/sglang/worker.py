@@ -3,31 +3,44 @@
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from shadow_core.base.errors import ShadowError
 from shadow_core.in_engine import keeper_link, kv_layout, plugin
 from shadow_core.in_engine.hooks import Original
 from shadow_plugins.sglang import versions
 
 if TYPE_CHECKING:
+    from shadow_core.in_engine.memory.checksums import Checksums
     from shadow_core.in_engine.memory.rank import Rank
+    from shadow_plugins.sglang.pools import Pool, Pools
 
 _SHAPING = """
     model_path revision json_model_override_args dtype quantization load_format kv_cache_dtype
     page_size attention_backend max_total_tokens speculative_algorithm speculative_draft_model_path
+    tp_size ep_size moe_dense_tp_size moe_a2a_backend
 """
 
-MOST_ASIDE = 0.15  # of the GPU; a user who sets aside more is leaving it for something else
-
 rank: "Rank"
-_pools: list[Any] = []
+pools: list[Any] = []
 _only_copies = False
-_mem_fraction = 1.0
+mem_fraction = 1.0
+
+
+def _device(kind: str, number: int) -> str:
+    from shadow_core.in_engine.memory.tensors import device_name
+
+    return device_name("cpu" if kind == "cpu" else f"{kind}:{number}")
+
+
+def wait_for_turn(original: Original, **kwargs: Any) -> Any:
+    """1.0 connects its ranks before it makes a model runner, which takes memory on their GPUs."""
+    from sglang.srt.runtime_context import get_device
+
+    keeper_link.connect().wait_for_turn(_device(kwargs["device"], get_device().gpu_id))
+    return original(**kwargs)
 
 
 def start(original: Original, *args: Any, **kwargs: Any) -> None:
-    global rank, _mem_fraction
+    global rank, mem_fraction
     from shadow_core.in_engine.memory.rank import Rank, checkpoint_stamp
-    from shadow_core.in_engine.memory.tensors import device_name
 
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     if not given.get("is_draft_worker"):
@@ -37,10 +50,10 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
         commit = getattr(model.hf_config, "_commit_hash", None)  # gone from newer transformers
         fingerprint |= {"engine": plugin.hooks().engine, "commit": str(commit)}
         fingerprint["checkpoint"] = str(checkpoint_stamp(model.model_path))
-        device = "cpu" if kind == "cpu" else f"{kind}:{given['gpu_id']}"
-        rank = Rank(keeper_link.connect(), device_name(device), 0, fingerprint)
+        device = _device(kind, given["gpu_id"])
+        rank = Rank(keeper_link.connect(), device, versions.rank_of(given), fingerprint)
         rank.takes_images = bool(model.is_multimodal)
-        _mem_fraction = given["mem_fraction_static"]
+        mem_fraction = given["mem_fraction_static"]
     original(*args, **kwargs)
 
 
@@ -63,27 +76,29 @@ def read_checkpoint(original: Original, weights: Any) -> None:
     rank.read_checkpoint(lambda: original(weights), _only_copies)
 
 
-def kv_budget(original: Original, configurator: Any, free_gib: float, *args: Any) -> int:
-    if getattr(configurator, "mambaish_config", None) is not None:
-        raise ShadowError("on SGLang, a model with recurrent state cannot have a shadow")
-    # A shadow needs what SGLang sets aside for one engine's activations and graphs.
-    aside = int(free_gib * min(1 - _mem_fraction, MOST_ASIDE) * 2**30)
-    return rank.kv_budget(lambda: original(configurator, free_gib, *args), False, aside)
-
-
 def allocate_kv(original: Original, pool: Any) -> None:
     with rank.kv_allocation(lambda _: True):
         original(pool)
-    _pools.append(pool)
+    pools.append(pool)
 
 
 def layout(scheduler: Any) -> list[str]:
     """Each engine chooses its own kernels, and variables can change how they arrange a token."""
     kernel = type(scheduler.tp_worker.model_runner.attn_backend).__name__
-    return kv_layout.describe((kernel, tensor) for tensor in kv_tensors())
+    return kv_layout.describe((kernel, tensor) for tensor in kv_tensors(pools))
 
 
-def kv_tensors() -> list[Any]:
+def kv_tensors(of: list[Any]) -> list[Any]:
     return kv_layout.tensors_in(
-        [value for pool in _pools for name, value in vars(pool).items() if name.endswith("_buffer")]
+        [value for pool in of for name, value in vars(pool).items() if name.endswith("_buffer")]
     )
+
+
+def watch_kv(of: "Pools") -> list[tuple["Pool", "Checksums"]]:
+    """A draft model's pages are summed with those of the model's own that have their numbers."""
+    windows = [of.window.allocator.get_kvcache()] if of.window else []
+    parts = []
+    for pool, members in zip(of, ([p for p in pools if p not in windows], windows), strict=False):
+        rank.watch_kv(kv_tensors(members), pool.units)
+        parts.append((pool, rank.checksums))
+    return parts

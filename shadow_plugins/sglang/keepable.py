@@ -1,0 +1,38 @@
+"""Which of SGLang's caches can outlive an engine."""
+
+from typing import Any
+
+from shadow_plugins.sglang import versions
+from shadow_plugins.sglang.pools import allocators_of
+
+# Those that keep nothing for a prefix but KV, at the same slots as the model's own.
+DRAFTERS = ("EAGLE", "EAGLE3", "FROZEN_KV_MTP", "NGRAM", "STANDALONE")
+# Subclasses have more to them, such as an index, and are not kept.
+_ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
+_POOLS = ("MHATokenToKVPool", "MLATokenToKVPool", "SWAKVPool")
+
+
+def why_not(scheduler: Any, shared_pools: list[Any]) -> str | None:
+    """`shared_pools` are those whose memory is ours: the model's, and any draft model's."""
+    tree, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
+    parts = allocators_of(allocator)
+    if tree.disable:
+        return "the radix cache is turned off"
+    if scheduler.is_hybrid_ssm:
+        return "recurrent state is not kept"
+    if (drafter := getattr(scheduler.spec_algorithm, "name", None)) not in ("NONE", *DRAFTERS):
+        return f"the cache is not kept with {drafter} speculative decoding"
+    if not versions.can_keep(tree) or len(getattr(tree, "components", [tree])) != len(parts):
+        return f"this model's {type(tree).__name__} is not kept"
+    for each in (allocator, *parts):
+        if type(each).__name__ not in _ALLOCATORS or each.need_sort:
+            return f"the pages of a {type(each).__name__} are not kept"
+    own = [part.get_kvcache() for part in parts]
+    for pool in (allocator.get_kvcache(), *own, *shared_pools):
+        if type(pool).__name__ not in _POOLS:
+            return f"a {type(pool).__name__} is not kept"
+    if any(pool not in shared_pools for pool in own):
+        return "a KV cache of this type is not kept"
+    if any(pool.size != parts[0].size for pool in shared_pools if pool not in own):
+        return "the draft model's KV cache is not the size of the model's"
+    return None

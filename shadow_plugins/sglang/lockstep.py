@@ -1,0 +1,68 @@
+"""Every rank's cache and checksums, which the core sees as one of each."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shadow_core.in_engine.kept_cache import Cache
+from shadow_core.in_engine.memory.checksums import Checksums
+from shadow_core.journal.rows import NO_UNITS, Changes, Journal, Units
+from shadow_plugins.sglang.cache import PageCache
+from shadow_plugins.sglang.ranks import Ranks
+
+
+class Notice(NamedTuple):
+    """It goes to every rank with SGLang's requests, and so reaches all between the same steps."""
+
+    unsummed: Units
+    calls_meeting: bool
+
+
+class AllCaches(Cache):
+    def __init__(self, ranks: Ranks, cache: PageCache) -> None:
+        self._cache, self.units, self.width = cache, cache.units, cache.width
+        self._is_idle, self._clear = ranks.offer(cache.is_idle), ranks.offer(cache.clear)
+        self._follow, self._adopt = ranks.offer(cache.follow), ranks.offer(cache.adopt)
+        self._release = ranks.offer(cache.release)
+
+    @property
+    def journal(self) -> Journal | None:
+        return self._cache.journal
+
+    @journal.setter
+    def journal(self, journal: Journal | None) -> None:
+        self._cache.journal = journal
+
+    def clear(self, lineage: str) -> bool:
+        return all(self._is_idle()) and all(self._clear())
+
+    def follow(self, changes: Changes) -> None:
+        self._follow(changes)
+
+    def adopt(self, hot: Units) -> int:
+        return self._adopt(hot)[0]
+
+    def release(self) -> None:
+        self._release()
+
+
+class AllChecksums:
+    """A unit that is damaged on one rank is so on all."""
+
+    def __init__(self, ranks: Ranks, checksums: Checksums) -> None:
+        self._damaged, self._wipe = ranks.offer(checksums.damaged), ranks.offer(checksums.wipe)
+        self._unsummed = NO_UNITS
+
+    def record(self, units: Units) -> None:
+        self._unsummed = np.concatenate([self._unsummed, units])
+
+    def take_unsummed(self) -> Units:
+        """What every rank must sum before its next step."""
+        units, self._unsummed = self._unsummed, NO_UNITS
+        return units
+
+    def damaged(self, units: Units) -> Units:
+        return np.unique(np.concatenate(self._damaged(units)))
+
+    def wipe(self, units: Units) -> None:
+        self._wipe(units)
