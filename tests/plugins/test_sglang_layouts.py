@@ -1,0 +1,166 @@
+"""SGLang through a death: with pages, several ranks, windows, images or recurrent state."""
+
+import base64
+import json
+import os
+import signal
+import subprocess
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.harness import ROOT, Stream, program, wait_for
+from tests.plugins import families, setups, tiny_model
+from tests.plugins.clients import CONTINUED, cached_tokens
+
+pytestmark = [pytest.mark.engine, pytest.mark.extended]
+
+PAGE, ANSWER = 16, 80
+LENGTHS = (100, 200, 300)
+TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "SGLANG_NCCL_SO_PATH": "none"}
+
+
+def prompt_of(length):
+    return np.random.default_rng(length).integers(300, 9000, length).tolist()
+
+
+def ask(worker, prompt):
+    """The tokens that were cached, and the log-probabilities of the first that follow."""
+    reply = worker.complete(prompt, 3, temperature=0, logprobs=1, ignore_eos=True)
+    return cached_tokens(reply), reply["choices"][0]["logprobs"]["token_logprobs"]
+
+
+def answer(worker, prompt, **fields):
+    body = {"prompt": prompt, "max_tokens": ANSWER, "temperature": 0, "logprobs": 1}
+    return Stream(worker.url, body | {"ignore_eos": True} | fields)
+
+
+def logprobs(stream):
+    assert stream.finished().done and stream.error is None
+    choices = [choice for event in stream.events for choice in event["choices"]]
+    return [value for choice in choices for value in choice["logprobs"]["token_logprobs"]]
+
+
+def rank(engine, number):
+    """Its process, by the title that SGLang gives it."""
+    return sorted(engine["device_pids"], key=lambda pid: psutil.Process(pid).cmdline())[number]
+
+
+def start(serve, venv, family, *flags):
+    command = setups.sglang(families.written(family), venv)
+    env = {"SGLANG_MAMBA_CONV_DTYPE": "float32"} | (TWO_RANKS if "--tp-size" in flags else {})
+    return serve(*command, *flags, env=env, plugins=["sglang_cpu"])
+
+
+def through_a_death(worker, page, die):
+    """Returns the hits that earlier prompts have lost. `page` is None where they need have none."""
+    active = worker.armed()
+    earlier = [prompt_of(length) for length in LENGTHS]
+    calm = [ask(worker, prompt)[1] for prompt in earlier]
+    hits = [ask(worker, prompt)[0] for prompt in earlier]
+    assert not page or hits == [(length - 1) // page * page for length in LENGTHS]
+    whole = answer(worker, prompt := prompt_of(150), cache_salt="whole").finished()
+    with worker.slowed():
+        cut = answer(worker, prompt).after(4)
+        die(active)
+        worker.wait_for_role("active", other_than=active["id"])
+    assert logprobs(cut) == pytest.approx(logprobs(whole), abs=1e-3)
+    assert cut.text() == whole.text() and worker.metrics()[CONTINUED] == 1
+    after = [ask(worker, prompt) for prompt in earlier]
+    assert np.allclose([values for _, values in after], calm, atol=1e-3)
+    return [was - now for was, (now, _) in zip(hits, after, strict=True)]
+
+
+def kill(number):
+    return lambda engine: os.kill(rank(engine, number), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("venv", ["sglang"])
+def test_experts_on_two_ranks_when_the_second_is_damaged_and_hangs(serve, venv):
+    flags = "--tp-size", 2, "--ep-size", 2, "--page-size", PAGE, "--shadow-hang-timeout", 20
+    worker = start(serve, venv, "experts", *flags)
+
+    def damage_and_hang(engine):
+        """The first prompt is at the pool's start, so this is its third page."""
+        (order := worker.brakes / f"damage-{rank(engine, 1)}").write_text(str(3 * PAGE))
+        wait_for(lambda: not order.exists(), "the damage")
+        (worker.brakes / f"hang-{rank(engine, 1)}").touch()
+
+    assert through_a_death(worker, PAGE, damage_and_hang) == [4 * PAGE, 0, 0]
+    assert wait_for(lambda: worker.status()["dropped_blocks"]) == 1
+    assert worker.last_failover()["cause"] == "hang"
+
+
+@pytest.mark.parametrize("venv", ["sglang-newest"])
+def test_sliding_windows_on_two_ranks_through_a_kill(serve, venv):
+    flags = "--tp-size", 2, "--page-size", PAGE
+    worker = start(serve, venv, "sliding", *flags)
+    assert through_a_death(worker, PAGE, kill(1)) == [0, 0, 0]
+    assert "hybrid_swa=True" in worker.log and worker.status()["dropped_blocks"] == 0
+
+
+@pytest.mark.parametrize("venv", ["sglang"])
+def test_recurrent_state_is_computed_again(serve, venv):
+    flags = "--mamba-radix-cache-strategy", "no_buffer", "--disable-overlap-schedule"
+    worker = start(serve, venv, "convolving", *flags, "--max-mamba-cache-size", 64)
+    through_a_death(worker, None, kill(0))
+    assert worker.last_failover()["cache"] == "cold"
+    assert "recurrent state is not kept" in worker.log
+
+
+def eagle_in(folder):
+    """The tiny model's first layer, as a drafter for it."""
+    prefix, weights = "model.layers.0.", load_file(tiny_model.PATH / "model.safetensors")
+    layer = {name[len("model.") :]: w for name, w in weights.items() if name.startswith(prefix)}
+    size = tiny_model.HIDDEN
+    joint = {"fc.weight": np.eye(size, 2 * size, dtype="f"), "fc.bias": np.zeros(size, "f")}
+    folder.mkdir()
+    save_file(layer | joint, folder / "model.safetensors", {"format": "pt"})
+    config = {"architectures": ["LlamaForCausalLMEagle"], "num_hidden_layers": 1}
+    config["tie_word_embeddings"] = False  # it is given both of the model's
+    (folder / "config.json").write_text(json.dumps(tiny_model.CONFIG | config))
+    return folder
+
+
+@pytest.mark.parametrize("venv", ["sglang"])
+def test_a_drafter_through_a_kill(serve, venv, tmp_path):
+    command, model = setups.sglang(venv=venv), eagle_in(tmp_path / "eagle")
+    flags = f"""--speculative-algorithm EAGLE --speculative-draft-model-path {model}
+        --speculative-num-steps 2 --speculative-eagle-topk 1 --speculative-num-draft-tokens 3
+        --attention-backend triton --cuda-graph-backend-decode disabled --page-size {PAGE}"""
+    worker = serve(*command, *flags.split(), env={"TRITON_INTERPRET": "1"}, plugins=["sglang_cpu"])
+    assert through_a_death(worker, PAGE, kill(0)) == [0, 0, 0]
+    assert worker.status()["dropped_blocks"] == 0
+
+
+def about_an_image(worker, seed):
+    """The tokens that were cached, and the log-probability of the next."""
+    header, pixels = b"P6 160 160 255\n", np.random.default_rng(seed).bytes(3 * 160**2)
+    url = f"data:image/x-portable-pixmap;base64,{base64.b64encode(header + pixels).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}]
+    content.append({"type": "text", "text": " ".join(f"t{900 + n}" for n in range(40))})
+    body = {"model": "any", "messages": [{"role": "user", "content": content}], "logprobs": True}
+    reply = worker.json("/v1/chat/completions", body | {"max_tokens": 1, "temperature": 0})
+    return cached_tokens(reply), reply["choices"][0]["logprobs"]["content"][0]["logprob"]
+
+
+@pytest.mark.parametrize("venv", ["sglang-newest"])
+def test_an_images_prefix_is_kept_and_serves_no_other_image(serve, venv, tmp_path):
+    make = [program("vllm", "python"), "-m", "tests.plugins.tiny_vision", tmp_path / "m"]
+    subprocess.run(make, cwd=ROOT, check=True)
+    command = setups.sglang(tmp_path / "m", venv)
+    worker = serve(*command, "--page-size", PAGE, plugins=["sglang_cpu"])
+    worker.armed()
+    _, (cached, calm) = about_an_image(worker, 1), about_an_image(worker, 1)
+    worker.kill()
+    assert about_an_image(worker, 1) == (cached, pytest.approx(calm, abs=1e-3))
+    others, other = about_an_image(worker, 2)
+    assert others < PAGE < 40 < cached and other != pytest.approx(calm, abs=1e-3)
+
+
+@pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
+def test_every_hit_is_true_on_sglangs_trees_and_allocators(venv):
+    command = [program(venv, "python"), "-m", "tests.plugins.sglang_pages", "1"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | setups.ENV, check=True)
