@@ -27,6 +27,12 @@ _WINDOWED = {
     "head_dim": 64,
 }
 CONFIGS = {
+    "convolving": {
+        "model_type": "lfm2",
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "block_auto_adjust_ff_dim": False,
+    },
     "recurrent": {
         "model_type": "qwen3_next",
         "num_hidden_layers": 3,
