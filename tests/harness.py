@@ -204,6 +204,17 @@ class View:
         os.kill(which(victim), number)
         return self.wait_for_role("active", other_than=victim["id"])
 
+    def corrupt_a_journal(self):
+        """Returns how many there are."""
+        count = 0
+        for path in Path(f"/proc/{self.status()['gms'][0]['pid']}/fd").iterdir():
+            with suppress(FileNotFoundError):  # a connection that has closed
+                if "memfd" in os.readlink(path):
+                    with path.open("r+b", buffering=0) as page:
+                        if page.read(8) == b"shadowKV" and (count := count + 1) == 1:
+                            page.write(os.urandom(100_000))
+        return count
+
     def last_failover(self):
         return self.status()["last_failovers"][-1]
 

@@ -159,14 +159,7 @@ def test_an_error_starts_the_takeover(worker, fault):
 @pytest.mark.slow
 def test_a_corrupt_journal_means_a_cold_cache(worker):
     worker.complete(PROMPT)
-    gms = worker.status()["gms"][0]["pid"]
-    corrupted = 0
-    for fd in os.listdir(f"/proc/{gms}/fd"):
-        if "memfd" in os.readlink(path := f"/proc/{gms}/fd/{fd}"):
-            with open(path, "r+b", buffering=0) as page:
-                if page.read(8) == b"shadowKV":
-                    corrupted += page.write(os.urandom(100_000)) > 0
-    assert corrupted == 1
+    assert worker.corrupt_a_journal() == 1
     worker.kill()
     reply = worker.complete(PROMPT)
     assert reply["usage"]["cached_tokens"] == 0

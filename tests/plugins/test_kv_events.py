@@ -56,9 +56,10 @@ def test_events_say_what_is_cached_through_a_kill_and_damage(serve, tmp_path):
     assert subscriber.replayed(0) == subscriber.batches
 
 
-def test_a_cold_takeover_is_a_clearing_on_vllm_oldest(serve):
+@pytest.mark.parametrize("venv", ["vllm-oldest"])
+def test_a_cold_takeover_is_a_clearing(serve, venv):
     subscriber, prompts = Subscriber(), [prompt_of(0, BLOCK + 5)]
-    worker = serve(*setups.vllm(venv="vllm-oldest"), *flags(subscriber), "--shadow-kv", "deferred")
+    worker = serve(*setups.vllm(venv=venv), *flags(subscriber), "--shadow-kv", "deferred")
     worker.armed()
     assert compare(worker, subscriber, prompts) == [0]
     worker.kill()

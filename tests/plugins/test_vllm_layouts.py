@@ -44,9 +44,8 @@ def finished_on(worker):
     return [sum(n for name, n in finished if f'engine="{r}"' in name) for r in range(2)]
 
 
-@pytest.mark.parametrize("venv", ["vllm", "vllm-oldest"])
-def test_each_stream_goes_back_to_the_replica_with_its_cache(serve, venv):
-    worker = serve(*setups.vllm(venv=venv), *REPLICAS)
+def test_each_stream_goes_back_to_the_replica_with_its_cache(serve):
+    worker = serve(*setups.vllm(), *REPLICAS)
     assert len(worker.armed()["device_pids"]) == 2
     earlier = [prompt_of(n, 2 * BLOCK + 5) for n in range(2)]
     assert [hits(worker, earlier[replica], replica) for replica in range(2)] == [0, 0]
@@ -68,6 +67,21 @@ def test_each_stream_goes_back_to_the_replica_with_its_cache(serve, venv):
     # Had a stream gone on elsewhere, both replicas would have its prompt.
     for prompt in (*earlier, *prompts):
         assert sorted(bool(hits(worker, prompt, r)) for r in range(2)) == [False, True]
+
+
+@pytest.mark.parametrize("venv", ["vllm-oldest"])
+def test_one_lost_journal_makes_every_replica_cold(serve, venv):
+    worker, prompt = serve(*setups.vllm(venv=venv), *REPLICAS), prompt_of(0, 2 * BLOCK + 5)
+    worker.armed()
+    assert [hits(worker, prompt, replica) for replica in (0, 1, 0, 1)] == [0, 0, 64, 64]
+    whole = answer(worker, prompt, cache_salt="whole").finished().text()
+    with worker.slowed():
+        cuts = [answer(worker, prompt, n, cache_salt="cut").after(2) for n in range(2)]
+        assert worker.corrupt_a_journal() == 2
+        worker.kill()
+    assert [cut.finished().text() for cut in cuts] == [whole] * 2 and finished_on(worker) == [1, 1]
+    assert worker.last_failover()["cache"] == "cold"
+    assert [hits(worker, prompt, replica) for replica in (0, 1, 0, 1)] == [0, 0, 64, 64]
 
 
 def test_coupled_replicas_go_on_together(serve):
