@@ -15,6 +15,7 @@ _REFUSED = """
     /load_lora_adapter_from_tensors /open_session /set_internal_state /add_external_corpus
     /begin_weight_update /end_weight_update /plugin_weight_update
 """
+_SHAPE_ANSWERS = "served_model_name tool_call_parser reasoning_parser lora_paths mm_process_config"
 
 ROUTES = Routes(
     continued=USUAL | {"/generate": Answers(clock=None)},
@@ -38,7 +39,7 @@ def read_options(original: Original, cls: Any, args: argparse.Namespace) -> Any:
         snapshot.restore(args)
         folders = [args.model_path, args.tokenizer_path, args.speculative_draft_model_path]
         folders += [str(lora).rpartition("=")[2] for lora in args.lora_paths or ()]
-        options = {"served_model_name": args.served_model_name}
+        options = {name: str(getattr(args, name, None)) for name in _SHAPE_ANSWERS.split()}
         identity.check(link, identity.describe(options, snapshot.named_files(args), folders))
         if args.enable_trace:
             frontend.refuse_standbys("tracing")

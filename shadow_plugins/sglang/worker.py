@@ -11,10 +11,11 @@ from shadow_plugins.sglang import versions
 if TYPE_CHECKING:
     from shadow_core.in_engine.memory.rank import Rank
 
-_SHAPING = """
-    model_path revision json_model_override_args dtype quantization load_format kv_cache_dtype
-    page_size attention_backend max_total_tokens speculative_algorithm speculative_draft_model_path
+_OF_CACHE = """
+    kv_cache_dtype page_size attention_backend max_total_tokens
+    speculative_algorithm speculative_draft_model_path
 """
+_SHAPING = "model_path revision json_model_override_args dtype quantization load_format" + _OF_CACHE
 
 MOST_ASIDE = 0.15  # of the GPU; a user who sets aside more is leaving it for something else
 
@@ -38,7 +39,9 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
         fingerprint |= {"engine": plugin.hooks().engine, "commit": str(commit)}
         fingerprint["checkpoint"] = str(checkpoint_stamp(model.model_path))
         device = "cpu" if kind == "cpu" else f"{kind}:{given['gpu_id']}"
-        rank = Rank(keeper_link.connect(), device_name(device), 0, fingerprint)
+        share = {"--mem-fraction-static": given["mem_fraction_static"]}
+        link = keeper_link.connect()
+        rank = Rank(link, device_name(device), 0, fingerprint, _OF_CACHE.split(), share)
         rank.takes_images = bool(model.is_multimodal)
         _mem_fraction = given["mem_fraction_static"]
     original(*args, **kwargs)

@@ -14,7 +14,7 @@ ATTRIBUTES = {
         parallel_config speculative_config""",
     "vllm.config:AttentionConfig": "backend",
     "vllm.config:CacheConfig": """
-        block_size cache_dtype enable_prefix_caching kv_cache_memory_bytes
+        block_size cache_dtype enable_prefix_caching gpu_memory_utilization kv_cache_memory_bytes
         mamba_cache_mode<0.35 prefix_caching_hash_algo prefix_match_unit use_replayssm>=0.32""",
     "vllm.config:CompilationConfig": "static_forward_context",
     "vllm.config:DeviceConfig": "device_type",

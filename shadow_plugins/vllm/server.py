@@ -16,6 +16,9 @@ _REFUSED = """
     /checkpoint/prepare /checkpoint/restore /adapters
 """
 
+_SHAPE_ANSWERS = """
+    served_model_name tool_call_parser reasoning_parser lora_modules mm_processor_kwargs
+"""
 _MAKE_IDS = "entrypoints/ parser/ tool_parsers/ renderers/chat_utils"
 
 ROUTES = Routes(
@@ -46,7 +49,7 @@ def prepare(args: argparse.Namespace) -> None:
         versions.give_up_kv_mapping(args)
         folders = [args.model_tag or args.model, args.tokenizer, args.hf_config_path]
         folders += [args.generation_config, *(lora.path for lora in args.lora_modules or ())]
-        options = {"served_model_name": args.served_model_name}
+        options = {name: str(getattr(args, name, None)) for name in _SHAPE_ANSWERS.split()}
         identity.check(link, identity.describe(options, snapshot.named_files(args), folders))
         if args.middleware or args.otlp_traces_endpoint:
             frontend.refuse_standbys("--middleware" if args.middleware else "tracing")

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from shadow_core.in_engine.memory.rank import Rank
 
 UNSUMMED = "shadow_engine_unsummed"  # on a step: the blocks to sum before it runs
+# The keys of the fingerprint that leave the target model's weights as they are.
+_CACHE_KEYS = ("KV dtype", "block size", "attention backend", "prefix hash", "speculation", "draft")
 
 _rank: "Rank"
 _worker: Any
@@ -40,6 +42,7 @@ def _fingerprint(config: Any) -> dict[str, Any]:
         "attention backend": str(config.attention_config.backend),
         "prefix hash": cache.enable_prefix_caching and cache.prefix_caching_hash_algo,
         "speculation": draft and f"{draft.method} {draft.model} {draft.num_speculative_tokens}",
+        "draft": draft and draft.model and checkpoint_stamp(draft.model),
     }
 
 
@@ -62,7 +65,9 @@ def init_device(original: Original, wrapper: Any) -> None:
                 set_assigned_physical_gpu_ids(ids)
             index = current_platform.logical_device_id_to_visible_device_id(worker.local_rank)
             device = torch.device("cuda", index)
-        _rank = Rank(link, device_name(device), worker.rank, _fingerprint(worker.vllm_config))
+        fingerprint = _fingerprint(worker.vllm_config)
+        share = {"--gpu-memory-utilization": worker.cache_config.gpu_memory_utilization}
+        _rank = Rank(link, device_name(device), worker.rank, fingerprint, _CACHE_KEYS, share)
         _rank.takes_images = worker.vllm_config.model_config.is_multimodal_model
         original(wrapper)
         if device_name(worker.device) != _rank.device:
