@@ -12,10 +12,13 @@ if TYPE_CHECKING:
     from shadow_core.in_engine.memory.rank import Rank
     from shadow_plugins.sglang.pools import Pool, Pools
 
-_SHAPING = """
-    model_path revision json_model_override_args dtype quantization load_format kv_cache_dtype
-    page_size attention_backend max_total_tokens speculative_algorithm speculative_draft_model_path
+_OF_MODEL = """
+    model_path revision json_model_override_args dtype quantization load_format
     tp_size ep_size moe_dense_tp_size moe_a2a_backend
+"""
+_OF_CACHE = """
+    kv_cache_dtype page_size attention_backend max_total_tokens
+    speculative_algorithm speculative_draft_model_path
 """
 
 rank: "Rank"
@@ -44,14 +47,15 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
 
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     if not given.get("is_draft_worker"):
-        options = versions.resolved(given["server_args"], ["device", *_SHAPING.split()])
+        options = versions.resolved(given["server_args"], f"device {_OF_MODEL} {_OF_CACHE}".split())
         kind, model = options.pop("device"), given["model_config"]
         fingerprint = {name: str(value) for name, value in options.items()}
         commit = getattr(model.hf_config, "_commit_hash", None)  # gone from newer transformers
         fingerprint |= {"engine": plugin.hooks().engine, "commit": str(commit)}
         fingerprint["checkpoint"] = str(checkpoint_stamp(model.model_path))
-        device = _device(kind, given["gpu_id"])
-        rank = Rank(keeper_link.connect(), device, versions.rank_of(given), fingerprint)
+        device, number = _device(kind, given["gpu_id"]), versions.rank_of(given)
+        share = {"--mem-fraction-static": given["mem_fraction_static"]}
+        rank = Rank(keeper_link.connect(), device, number, fingerprint, _OF_CACHE.split(), share)
         rank.takes_images = bool(model.is_multimodal)
         mem_fraction = given["mem_fraction_static"]
     original(*args, **kwargs)
