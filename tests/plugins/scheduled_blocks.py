@@ -65,7 +65,7 @@ def group(name, kind, size):
         }[kind]
         spec = kv.MambaSpec(**state) if kind == "state" else kv.AttentionSpec(**heads)
         config = kv.ManagerConfig(manager, manager.Params(**params))
-        return kv.KVCacheGroup({name: spec}, config, size)
+        return kv.KVCacheGroup({name: spec}, config, size, dcp_sharded=spec.dcp_sharded)
     specs = {
         "full": kv.FullAttentionSpec(**heads),
         "window": kv.SlidingWindowSpec(**heads, sliding_window=WINDOW),
