@@ -12,7 +12,7 @@ from shadow_core.monitoring.heartbeat import PROCESS, SCHEDULER, Heartbeat
 
 
 @pytest.fixture(params=[False, True], ids=["apart", "coupled"])
-def engine(request):
+def beats(request):
     """An HTTP server and two schedulers."""
     made = []
     # A heartbeat's memory must outlive the thread that holds its mutex.
@@ -25,20 +25,20 @@ def engine(request):
     return [beat for beat, _ in made]
 
 
-def test_a_scheduler_may_wait_for_another_only_if_they_are_coupled(engine):
-    _, waiting, working = engine
+def test_a_scheduler_may_wait_for_another_only_if_they_are_coupled(beats):
+    _, waiting, working = beats
     waiting.beat(SCHEDULER, -50)
     working.beat(SCHEDULER, 50)
-    assert (heartbeat.overdue(engine) >= 50) != waiting.is_coupled
+    assert (heartbeat.overdue(beats) >= 50) != waiting.is_coupled
     waiting.beat(PROCESS, -70)
-    assert heartbeat.overdue(engine) >= 70
+    assert heartbeat.overdue(beats) >= 70
 
 
-def test_a_busy_replica_does_not_hide_a_stuck_one(engine):
-    _, stuck, busy = engine
-    assert heartbeat.step_due(engine) == math.inf
+def test_a_busy_replica_does_not_hide_a_stuck_one(beats):
+    _, stuck, busy = beats
+    assert heartbeat.step_due(beats) == math.inf
     stuck.expect_step(now := time.monotonic())
-    assert heartbeat.step_due(engine) == now
+    assert heartbeat.step_due(beats) == now
     for later in (now + 5, math.inf):
         busy.expect_step(later)
-        assert heartbeat.step_due(engine) == (later if stuck.is_coupled else now)
+        assert heartbeat.step_due(beats) == (later if stuck.is_coupled else now)
