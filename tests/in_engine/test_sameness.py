@@ -21,7 +21,7 @@ def test_an_engine_that_differs_from_a_living_one_is_refused_by_name(folder, tmp
         identity.check(SimpleNamespace(folder=folder, engine=engine), described)
 
     (folder.engines / "dead").mkdir()
-    (folder.engines / "dead" / identity.FILE).write_text("{}")
+    (folder.engines / "dead" / "identity-1.json").write_text("{}")
     (tmp_path / "generation_config.json").write_text("{}")
     start("first")
     (tmp_path / "results.json").write_text("{}")
