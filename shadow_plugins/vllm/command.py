@@ -11,7 +11,7 @@ from shadow_core.base import settings
 from shadow_core.base.settings import IN_ENGINE_VARIABLE, Listen, Options
 from shadow_core.in_engine import plugin
 from shadow_core.in_engine.hooks import Original
-from shadow_plugins.vllm import kv_events, versions
+from shadow_plugins.vllm import versions
 
 _SWITCHES = """
     grpc grpc_port headless enable_elastic_ep enable_eplb enable_fault_tolerance
@@ -33,6 +33,8 @@ _FILE_VARIABLES = "VLLM_LOGGING_CONFIG_PATH VLLM_MODEL_REDIRECT_PATH"
 
 
 def unsupported(args: argparse.Namespace) -> dict[str, Any]:
+    from shadow_plugins.vllm import kv_events
+
     given, found = vars(args), settings.in_use(args, _SWITCHES, _COUNTS)
     found |= {name: os.environ.get(name, "0") not in ("", "0") for name in _VARIABLES}
     found["VLLM_DP_SIZE above 1"] = os.environ.get("VLLM_DP_SIZE", "1") not in ("", "0", "1")
@@ -121,6 +123,7 @@ def pinned(args: argparse.Namespace) -> dict[str, str]:
 def _become_worker(args: argparse.Namespace, options: Options) -> None:
     from shadow_core.in_engine import launch
     from shadow_core.in_engine.snapshot import Snapshot
+    from shadow_plugins.vllm import kv_events
 
     settings.refuse(unsupported(args))
     snapshot = Snapshot()

@@ -1,7 +1,7 @@
 """All that we patch in vLLM."""
 
 from shadow_core.in_engine.hooks import Hook
-from shadow_plugins.vllm import command, kv_events, versions
+from shadow_plugins.vllm import command, versions
 
 _CORE = "vllm.v1.engine.core"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
@@ -27,6 +27,7 @@ def table() -> list[Hook]:
     from shadow_core.in_engine.keeper_link import guarded
     from shadow_core.in_engine.streams import frontend
     from shadow_plugins.vllm import (
+        kv_events,
         media,
         resume,
         scheduler,
