@@ -21,7 +21,7 @@ _PAYLOAD = struct.Struct("<I44p")  # tokens in the prefix that the block ends, a
 class BlockCache(Cache):
     width = _PAYLOAD.size // 8
 
-    def __init__(self, core: Any) -> None:
+    def __init__(self, core: Any, on_release: Callable[[], None] = lambda: None) -> None:
         from vllm.v1.core.kv_cache_utils import get_group_id
 
         self._core, self._group_of = core, get_group_id
@@ -36,7 +36,7 @@ class BlockCache(Cache):
         self.is_caching: bool = self._pool.enable_caching
         self.had_hashes = False  # whether the cache held a block when it was cleared
         self._quarantine: list[Any] = []
-        self.on_release: Callable[[], None] = lambda: None
+        self._on_release = on_release
         self.prefixes = Prefixes(core.scheduler)
         self.vouches = self.prefixes.is_possible
         # vLLM hashes a block when it schedules the step that will write it, so a hash waits here
@@ -110,7 +110,7 @@ class BlockCache(Cache):
         self.prefixes.let_go_of_all()
         self._pool.free_blocks(self._quarantine)
         self._quarantine = []
-        self.on_release()
+        self._on_release()
 
     def claim(self, blocks: list[Any]) -> None:
         if self.journal is not None and blocks:

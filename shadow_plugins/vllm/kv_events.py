@@ -12,7 +12,6 @@ from shadow_core.in_engine.announcer import Announcer
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.keeper_link import KeeperLink
 from shadow_core.protocol.kv_events import KEY_BYTES, Batch, Holdings
-from shadow_plugins.vllm import replicas
 
 _NUMBER = 8  # bytes of a hash that is published as a number
 
@@ -71,10 +70,10 @@ def _key(block_hash: int | bytes, group: int | None) -> bytes:
 class Publisher:
     """In the engine core. It does nothing unless the user has asked for events."""
 
-    def __init__(self, link: KeeperLink, core: Any) -> None:
+    def __init__(self, link: KeeperLink, core: Any, replica: int) -> None:
         global _publisher
         self._manager, config = core.scheduler.kv_cache_manager, core.vllm_config.kv_events_config
-        self._replica, self._is_on = replicas.index_of(core.vllm_config), _is_on(config)
+        self._replica, self._is_on = replica, _is_on(config)
         self._announcer = Announcer(link.folder, self._replica, config and config.max_queue_size)
         link.before_parking(self._manager.take_events)  # those of our own requests
         link.before_parking(self._announcer.begin)
@@ -100,9 +99,9 @@ class Publisher:
     def flush(self) -> None:
         """vLLM publishes only as a step ends."""
         if self._is_on:
-            from vllm.distributed.kv_events import KVEventBatch
-
             if events := self._manager.take_events():
+                from vllm.distributed.kv_events import KVEventBatch
+
                 self.publish(KVEventBatch(time.time(), events))
             self._announcer.catch_up()
 

@@ -67,10 +67,9 @@ def run_loop(core: Any, original: Original) -> None:
 
     link = keeper_link.connect()
     with link.guard():
-        _cache, _overlap = BlockCache(core), Overlap(core)
-        _events = kv_events.Publisher(link, core)
-        _cache.on_release = _events.report_holdings
         replica = replicas.index_of(core.vllm_config)
+        _events = kv_events.Publisher(link, core, replica)
+        _cache, _overlap = BlockCache(core, _events.report_holdings), Overlap(core)
         _choices, _standbys = Choices(link, replica), standbys.Waiting(core, _cache)
         _kept = KeptCache(link, _cache, _checksums := RankChecksums(core), replica)
         link.heartbeat.is_coupled = replicas.are_coupled(core.vllm_config)
