@@ -8,6 +8,7 @@ from shadow_plugins.sglang import command, versions
 
 _MANAGER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
+_RECEIVER = "sglang.srt.managers.scheduler_components.request_receiver:SchedulerRequestReceiver"
 _RUNNER = "sglang.srt.model_executor.model_runner"
 _CACHE = "sglang.srt.mem_cache"
 _TREE = f"{_CACHE}.base_prefix_cache:BasePrefixCache"
@@ -26,7 +27,16 @@ COMMAND_LINE = [
 def table() -> list[Hook]:
     from shadow_core.in_engine import hub, idling, metrics, shared_files, snapshot
     from shadow_core.in_engine.streams import frontend
-    from shadow_plugins.sglang import pools, resume, scheduler, server, sizing, streams, worker
+    from shadow_plugins.sglang import (
+        gathering,
+        pools,
+        resume,
+        scheduler,
+        server,
+        sizing,
+        streams,
+        worker,
+    )
     from shadow_plugins.sglang.cache import PageCache
     from shadow_plugins.sglang.pools import Pool
 
@@ -60,9 +70,9 @@ def table() -> list[Hook]:
         # The scheduler.
         Hook(f"{_SCHEDULER}.__init__", scheduler.start),
         Hook(f"{_SCHEDULER}.run_event_loop", scheduler.run_loop),
+        Hook(f"{_RECEIVER}._pull_raw_reqs", gathering.pull),
         Hook(
-            "sglang.srt.managers.scheduler_components.request_receiver"
-            ":SchedulerRequestReceiver._broadcast_reqs_across_ranks",
+            f"{_RECEIVER}._broadcast_reqs_across_ranks",
             scheduler.share_requests,
             ("self", "recv_reqs"),
         ),

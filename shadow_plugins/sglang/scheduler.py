@@ -9,7 +9,7 @@ from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.kept_cache import KeptCache
 from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
 from shadow_core.in_engine.parking import Parking
-from shadow_plugins.sglang import keepable, ranks, resume, versions, worker
+from shadow_plugins.sglang import gathering, keepable, ranks, resume, versions, worker
 from shadow_plugins.sglang.cache import PageCache
 from shadow_plugins.sglang.lockstep import AllCaches, AllChecksums, Notice
 from shadow_plugins.sglang.pools import PoolChecksums
@@ -90,8 +90,13 @@ def take_requests(original: Original, scheduler: Any, requests: Any) -> Any:
         _parking.pace.allow()
     if _meeting_is_due:
         _meeting_is_due = False
-        ranks.connect().meeting(lambda: _parking and _parking.turn())
+        ranks.connect().meeting(_obey)
     return result
+
+
+def _obey() -> None:
+    if _parking and _parking.turn():
+        gathering.expect_requests()
 
 
 def run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from shadow_core.in_engine.hooks import Original
-from shadow_core.in_engine.streams import transcript
+from shadow_core.in_engine.streams import head_start, transcript
 from shadow_core.in_engine.streams.transcript import CannotContinue, Step, Transcript
 from shadow_plugins.sglang import versions
 from shadow_plugins.sglang.resume import FAILED, TOKENS
@@ -183,6 +183,7 @@ def _prepare(tokenized: Any) -> None:
         custom.pop(TOKENS, None)  # clients can set custom_params
     if (call := _calling.get()) is not None:
         call.prepare(tokenized)
+    head_start.reached_engine.get()()
 
 
 def send_one(original: Original, manager: Any, tokenized: Any, *args: Any, **kwargs: Any) -> Any:
