@@ -23,7 +23,7 @@ COMMAND_LINE = [
 
 
 def table() -> list[Hook]:
-    from shadow_core.in_engine import idling, metrics, shared_files, snapshot
+    from shadow_core.in_engine import capturing, idling, metrics, shared_files, snapshot
     from shadow_core.in_engine.keeper_link import guarded
     from shadow_core.in_engine.streams import frontend
     from shadow_plugins.vllm import (
@@ -120,6 +120,7 @@ def table() -> list[Hook]:
             one_object=True,
         ),
         # Each rank's worker.
+        capturing.HOOK,
         Hook("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", worker.init_device),
         Hook("vllm.v1.worker.gpu_worker:request_memory", worker.request_memory, fires=False),
         Hook(f"{_LOADERS}.base_loader:BaseModelLoader.load_model", worker.load_model),

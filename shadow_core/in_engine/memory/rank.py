@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # A CUDA context with its libraries, and the graphs: what a shadow holds that torch cannot count
 # before the KV size has to be chosen.
 UNCOUNTED = 3 << 29
+_PINNED = [1 << bits for bits in range(10, 23)]
 _CHECKPOINT_FILES = (".safetensors", ".bin", ".pt", ".gguf")
 
 
@@ -262,6 +263,9 @@ class Rank:
 
             self._backend.synchronize()
             torch.cuda.empty_cache()
+            # torch caches these for a takeover's uploads. The driver is slow to give any then.
+            pinned = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in 2 * _PINNED]
+            del pinned
 
     def _park(self, order: orders.ParkMemory) -> dict[str, int]:
         self._seal(order)
