@@ -10,7 +10,7 @@ import numpy as np
 from shadow_core.in_engine.keeper_link import KeeperLink
 from shadow_core.in_engine.memory.checksums import Checksums
 from shadow_core.in_engine.memory.lease import Lease
-from shadow_core.journal.rows import NO_UNITS, Changes, Journal, Units
+from shadow_core.journal.rows import NO_UNITS, Changes, Journal, Units, distinct
 from shadow_core.pages.backend import round_up
 from shadow_core.protocol import engine as orders
 from shadow_core.protocol.gms import journal_name
@@ -128,7 +128,7 @@ class KeptCache:
             return NO_UNITS
         self._unchecked[units] = False
         with self.checking():
-            if len(damaged := self._checksums.damaged(self._journal.unchanged(np.unique(units)))):
+            if len(damaged := self._checksums.damaged(self._journal.unchanged(distinct(units)))):
                 self._journal.claim(damaged)
                 self._checksums.wipe(damaged)
         if dropped := len(damaged[~self._recent[damaged]]):  # a recent one may lack its sum

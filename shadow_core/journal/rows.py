@@ -36,6 +36,12 @@ class Changes(NamedTuple):
     payloads: Words
 
 
+def distinct(units: Units) -> Units:
+    """As `np.unique`, which hashes, and takes a third of a second for a large cache's slots."""
+    ordered = np.sort(units)
+    return ordered[np.flatnonzero(np.diff(ordered, prepend=-1))]
+
+
 def _checksums(units: Units, rows: Words) -> Words:
     # Each step is a bijection of the state, so a change within one word always shows.
     state = (units.astype(np.uint64) + np.uint64(1)) * _GOLDEN

@@ -98,10 +98,12 @@ class PageCache:
     def follow(self, changes: Changes) -> None:
         self._parked.follow(changes)
 
-    def adopt(self, hot: Units) -> int:
+    def followed_tokens(self) -> int:
+        return self._parked.pages() * self.pools.page
+
+    def adopt(self, hot: Units) -> None:
         self.pools.adopt(self._parked.finish(), hot)
         metrics.forget()  # of evictions
-        return int(self._tree.evictable_size())
 
     def release(self) -> None:
         self.pools.release()

@@ -7,8 +7,10 @@ import time
 from typing import Any
 
 from shadow_core.in_engine.hooks import Original
+from shadow_plugins.sglang import resume
 
-QUIET = 0.012  # with no request for this long, all have come
+FIRST_WITHIN = 0.03  # of the first request of any kind
+QUIET = 0.004  # with no request for this long after it, all have come
 LONGEST = 0.12
 _LOOK_EVERY = 0.001
 _EXPECTED_WITHIN = 1.0
@@ -25,11 +27,12 @@ def pull(original: Original, receiver: Any) -> Any:
     global _expected_until
     requests = original(receiver)
     if requests and _expected_until:
-        began = last = now = time.monotonic()
-        is_burst, _expected_until = began < _expected_until, 0.0
-        while is_burst and now < min(last + QUIET, began + LONGEST):
+        began, more = time.monotonic(), requests
+        until, _expected_until = min(began + FIRST_WITHIN, _expected_until), 0.0
+        while (now := time.monotonic()) < until:
+            if any(map(resume.is_continued, more)):
+                until = min(now + QUIET, began + LONGEST)
             time.sleep(_LOOK_EVERY)
-            requests += (more := original(receiver))
-            now = time.monotonic()
-            last = now if more else last
+            more = original(receiver)
+            requests = requests + more
     return requests

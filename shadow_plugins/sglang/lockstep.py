@@ -19,11 +19,19 @@ class Notice(NamedTuple):
 
 
 class AllCaches(Cache):
+    """A page cannot be taken from SGLang's tree, so all are checked before `settle` hands it over.
+
+    That runs while the gateway promotes the standbys.
+    """
+
+    vouches = True
+
     def __init__(self, ranks: Ranks, cache: PageCache) -> None:
         self._cache, self.units, self.width = cache, cache.units, cache.width
         self._is_idle, self._clear = ranks.offer(cache.is_idle), ranks.offer(cache.clear)
         self._follow, self._adopt = ranks.offer(cache.follow), ranks.offer(cache.adopt)
         self._release = ranks.offer(cache.release)
+        self._hot: Units | None = None  # from `adopt` to `settle`
 
     @property
     def journal(self) -> Journal | None:
@@ -40,9 +48,24 @@ class AllCaches(Cache):
         self._follow(changes)
 
     def adopt(self, hot: Units) -> int:
-        return self._adopt(hot)[0]
+        self._hot = hot
+        return self._cache.followed_tokens()
+
+    def urgent(self) -> Units:
+        return np.arange(self.units)
+
+    def drop(self, damaged: Units) -> None:
+        assert self.journal is not None and self._hot is not None
+        self._follow(self.journal.changes())
+        self._hot = self.journal.hot()
+
+    def settle(self) -> None:
+        if (hot := self._hot) is not None:
+            self._hot = None
+            self._adopt(hot)
 
     def release(self) -> None:
+        self.settle()
         self._release()
 
 

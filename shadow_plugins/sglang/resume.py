@@ -18,6 +18,12 @@ def _tokens(request: Any) -> list[int]:
     return list(params.get(TOKENS, ())) if isinstance(params, dict) else []
 
 
+def is_continued(message: Any) -> bool:
+    """For anything that the scheduler receives."""
+    params = getattr(getattr(message, "sampling_params", None), "custom_params", None)
+    return isinstance(params, dict) and TOKENS in params
+
+
 def restore_request(original: Original, scheduler: Any, request: Any, *args: Any, **kw: Any) -> Any:
     if not request.retraction_count:
         give_key(request)

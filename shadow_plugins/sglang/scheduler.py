@@ -16,6 +16,7 @@ from shadow_plugins.sglang.pools import PoolChecksums
 
 _cache: PageCache
 _sums: PoolChecksums
+_all_caches: AllCaches
 _all_sums: AllChecksums
 _parking: Parking | None = None  # the leader's
 _ordered = threading.Event()  # the keeper has given the leader an order
@@ -28,7 +29,7 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
 
 
 def run_loop(original: Original, scheduler: Any) -> None:
-    global _cache, _sums, _all_sums, _parking
+    global _cache, _sums, _all_caches, _all_sums, _parking
     from sglang.srt.managers.io_struct import FreezeGCReq
 
     link, everyone = keeper_link.connect(), ranks.connect()
@@ -47,9 +48,9 @@ def run_loop(original: Original, scheduler: Any) -> None:
             _cache.watch()
             link.before_parking(_cache.check_hooks)
         _sums = PoolChecksums(worker.watch_kv(_cache.pools) if is_kept else [])
-        caches, _all_sums = AllCaches(everyone, _cache), AllChecksums(everyone, _sums)
+        _all_caches, _all_sums = AllCaches(everyone, _cache), AllChecksums(everyone, _sums)
         if everyone.is_leader:
-            kept = KeptCache(link, caches, _all_sums)
+            kept = KeptCache(link, _all_caches, _all_sums)
             _parking = Parking(link, kept, _ordered.set, worker.rank.on_gpu, _await_order)
             link.on_tick = lambda: None  # the loop turns at least once a second by itself
         else:
@@ -96,6 +97,7 @@ def take_requests(original: Original, scheduler: Any, requests: Any) -> Any:
 
 def _obey() -> None:
     if _parking and _parking.turn():
+        _all_caches.settle()
         gathering.expect_requests()
 
 

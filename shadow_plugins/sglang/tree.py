@@ -81,6 +81,9 @@ class ParkedTree:
         if planted.lock:
             self._tree.dec_lock_ref(*planted.lock)
 
+    def pages(self) -> int:
+        return int(np.count_nonzero(self._users))
+
     def finish(self) -> Mask:
         """Leave the tree to SGLang. Returns the units that are in it."""
         self._followed.stop_following()

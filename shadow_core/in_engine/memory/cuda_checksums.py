@@ -11,7 +11,7 @@ import triton.language as tl
 from shadow_core.in_engine.memory import checksums
 from shadow_core.in_engine.memory.checksums import WORD, Stripe
 from shadow_core.in_engine.memory.tensors import storage_at
-from shadow_core.journal.rows import Units
+from shadow_core.journal.rows import Units, distinct
 
 WORDS_AT_ONCE = 1024
 WORDS_FOR_A_PROGRAM = 4096
@@ -49,6 +49,7 @@ class CudaChecksums:
         self._sums = torch.empty(0, dtype=torch.int64, device=device)
         self._sums.set_(storage_at(sums, units * WORD, device))
         self._found, self._units = torch.empty_like(self._sums), torch.empty_like(self._sums)
+        self._differs = torch.empty_like(self._sums, dtype=torch.bool)
         rows = [(at, stride, size // WORD, n << 32) for n, (at, stride, size) in enumerate(stripes)]
         self._stripes = torch.tensor(rows, device=device)
         longest = max(stripe.length for stripe in stripes) // WORD
@@ -67,12 +68,12 @@ class CudaChecksums:
             _visit[grid](self._stripes, count, self._each, ours, sums, wipe, self._width)
 
     def record(self, units: Units) -> None:
-        self._launch(np.unique(units), self._sums, pin=True)
+        self._launch(distinct(units), self._sums, pin=True)
 
     def damaged(self, units: Units) -> Units:
         self._launch(units, self._found)
-        found, recorded = (sums.cpu().numpy()[units] for sums in (self._found, self._sums))
-        return units[np.flatnonzero(found != recorded)]
+        differs = torch.ne(self._found, self._sums, out=self._differs).cpu().numpy()
+        return units[np.flatnonzero(differs[units])]
 
     def wipe(self, units: Units) -> None:
         self._launch(units, self._found, wipe=True)
