@@ -56,6 +56,14 @@ def timeline(streams: list[Stream], killed: float) -> list[float]:
     return counts
 
 
+def rate_since(moment: float, streams: list[Stream], load: Load) -> float | None:
+    """Tokens a second, by the whole answers since then. Parts of answers would be mostly prefill
+    or mostly decoding, since the clients move in step.
+    """
+    taken = [s.times[-1] - s.sent for s in streams if s.finished and s.sent > moment]
+    return load.streams * load.tokens / statistics.mean(taken) if taken else None
+
+
 async def stock(server: Server, result: Result) -> AsyncIterator[str]:
     server.start()
     await server.up()
@@ -173,7 +181,7 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
             if number < len(args.kills):
                 done |= await rearming(server, folder)
                 done["armed_again_s"] = time.monotonic() - done["killed"]
-                done["rate_while_arming"] = statistics.mean(timeline(streams, done["killed"] + 5))
+                done["rate_while_arming"] = rate_since(done["killed"], streams, load)
             result["requests"] += len(streams)
             result["errors"] += [stream.error for stream in streams if stream.error]
     await asyncio.sleep(0.5)
