@@ -24,6 +24,7 @@ TETHER_VARIABLE = "SHADOW_ENGINE_TETHER"
 BEAT_VARIABLE = "SHADOW_ENGINE_BEAT"  # a pipe by which a child shows that its event loop turns
 BEAT_INTERVAL = 0.5
 LAST_LINES, LONGEST_LINE = 500, 1000
+CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 STOP_NOW = signal.SIGUSR1  # SIGINT would print a traceback in a child that is still importing
 
 

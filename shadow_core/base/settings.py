@@ -115,6 +115,11 @@ def add_flags(parser: argparse.ArgumentParser, errors: Sequence[ShadowError] = (
         help="Also keep crash reports here, where they outlast the worker.",
     )
     add(
+        "--shadow-core-dumps",
+        action=Switch,
+        help="Let a crashed engine's handlers and core dump finish, while its clients wait.",
+    )
+    add(
         "--shadow-kv",
         type=_kv_mode,
         choices=["shared", "deferred"],
@@ -155,6 +160,7 @@ class Options:
     hold_timeout: float = HOLD_TIMEOUT
     no_spare: bool = False
     crash_dir: str | None = None
+    core_dumps: bool = False
     edition: str = FIRST_EDITION
     quick_hangs: bool = True  # no hang timeout was given, so steps are judged by earlier ones
 
@@ -184,7 +190,7 @@ class Options:
     @classmethod
     def from_mapping(cls, values: Mapping[Any, Any], defaults: Mapping[str, str]) -> Self:
         """From a YAML mapping, whose keys are the flags' names with or without `shadow`."""
-        switches = ("join", "no_spare")
+        switches = ("join", "no_spare", "core_dumps")
         kinds: dict[str, tuple[type, ...]] = dict.fromkeys(switches, (bool,))
         kinds["router"] = (str, list)
         kinds |= dict.fromkeys(("dir", "crash_dir", "kv", "advertise"), (str,))

@@ -18,6 +18,7 @@ from shadow_core.base import logs, processes
 from shadow_core.base.errors import ShadowError, TransientError
 from shadow_core.base.folder import Folder, occupy
 from shadow_core.base.settings import IN_ENGINE_VARIABLE
+from shadow_core.in_engine import crashing
 from shadow_core.in_engine.hooks import Hooks, Original
 from shadow_core.in_engine.stalls import Stalls
 from shadow_core.monitoring.heartbeat import PROCESS, TICK, Heartbeat
@@ -60,6 +61,8 @@ def get_ready() -> None:
     gc.collect()
     gc.freeze()
     die_on_signals()
+    if not settings().core_dumps:
+        crashing.drop_handlers()
 
 
 def die_on_signals() -> None:
@@ -149,6 +152,7 @@ class KeeperLink:
 
     def wait_for_turn(self, device: str) -> None:
         """Engines take turns to start, since there is memory for one start at a time."""
+        gc.freeze()  # or each of the start's full collections would go through all that is imported
         self.ask(messages.TakeTurn(device)).result()
 
     @contextmanager

@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import itertools
 import os
+import resource
 import signal
 import threading
 from collections.abc import Callable, Coroutine
@@ -15,7 +16,14 @@ from typing import Any
 import psutil
 
 from shadow_core.base.errors import ShadowError
-from shadow_core.base.processes import Child, Line, background, describe_exit, readable
+from shadow_core.base.processes import (
+    CRASH_SIGNALS,
+    Child,
+    Line,
+    background,
+    describe_exit,
+    readable,
+)
 from shadow_core.base.settings import IN_ENGINE_VARIABLE, Spec
 from shadow_core.keeper import priority
 from shadow_core.monitoring.heartbeat import Heartbeat
@@ -27,7 +35,7 @@ from shadow_core.protocol.transport import Channel
 
 GONE_DEADLINE = 120.0
 _PR_SET_CHILD_SUBREAPER = 36
-_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+_NO_CORE = 1  # as a limit. Unlike 0, it also stops a dump to a program, such as systemd's.
 _FIRST_VICTIM = b"1000"  # the highest oom_score_adj
 
 
@@ -62,7 +70,7 @@ def death_of(pid: int, known_code: int = 0) -> Ending:
     name, code = _stat(pid)
     code = known_code or code
     reason = f"{name} {describe_exit(code) if code else 'died'}"
-    crashed = code > 0 or -code in _CRASHES
+    crashed = code > 0 or -code in CRASH_SIGNALS
     return Ending("killed", reason, suspect=crashed, crashed=crashed)
 
 
@@ -91,6 +99,10 @@ class EngineProcesses:
         env[editions.VARIABLE] = spec.options.edition
         env["PYTHONFAULTHANDLER"] = os.environ.get("PYTHONFAULTHANDLER", "1")  # for crash reports
         self._top = Child(spec.command, env | spec.env, speaker=settings.engine)
+        if not spec.options.core_dumps:  # a process is not dead until its core is written
+            with suppress(OSError, ValueError):  # it is gone, or may dump none anyway
+                most = resource.getrlimit(resource.RLIMIT_CORE)[1]
+                resource.prlimit(self._top.pid, resource.RLIMIT_CORE, (_NO_CORE, most))
         self._watches = [background(self._watch_top())]
 
     def all(self) -> list[psutil.Process]:

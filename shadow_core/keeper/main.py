@@ -70,7 +70,9 @@ class Keeper:
         failed = records.load(folder.failed_start, FailedStart)
         self._earlier_hangs = failed.hangs if failed else 0
         cautious = failed is not None and not failed.transient
-        settings = messages.EngineSettings(str(folder.path), engine, spec.options.kv, cautious)
+        settings = messages.EngineSettings(
+            str(folder.path), engine, spec.options.kv, cautious, spec.options.core_dumps
+        )
         self._processes = EngineProcesses(
             spec, settings, self._hear_engine, self._on_end, address.private_gateway_pid
         )

@@ -16,6 +16,7 @@ class EngineSettings(Record):
     engine: str
     kv: str
     cautious: bool  # the last start failed, so take no shortcut
+    core_dumps: bool = False
 
 
 class KeptFiles(Record):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 from pathlib import Path
@@ -50,6 +51,20 @@ def test_a_report_tells_the_whole_story_and_outlasts_the_worker(standin, tmp_pat
     assert kept == report
     text = cli("crashes", "--crash-dir", folder).stdout
     assert all(part in text for part in ("in misbehave", suspect, failure, "1 continued"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_wanted", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_a_crash_waits_for_no_handler_or_core_unless_asked_to(standin, tmp_path, is_wanted):
+    (tmp_path / "quirk").write_text("handler")
+    worker = standin("--shadow-hang-timeout", 3, *["--shadow-core-dumps"] * is_wanted)
+    usual = resource.getrlimit(resource.RLIMIT_CORE)
+    limit = resource.prlimit(worker.armed()["device_pids"][0], resource.RLIMIT_CORE)[0]
+    assert limit == (usual[0] if is_wanted else int(usual[1] != 0))
+    Stream(worker.url, {"prompt": "!segfault once", "max_tokens": 3}).finished()
+    report = whole_report(worker)
+    assert report["cause"] == ("hang" if is_wanted else "killed")
+    assert is_wanted or "in misbehave" in report["traceback"]
 
 
 @pytest.mark.slow

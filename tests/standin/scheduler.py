@@ -197,6 +197,8 @@ def main(args, link):
         quirk = Path(args["quirks"]).read_text() if Path(args["quirks"]).is_file() else ""
         while quirk == "gated" and Path(args["quirks"]).exists():
             time.sleep(0.02)
+        if quirk == "handler":  # as a library that prints a stack of its own, slowly
+            ctypes.CDLL(None).signal(signal.SIGSEGV, ctypes.CDLL(None).pause)
         if quirk == "fail":
             raise RuntimeError("told to fail")
         while quirk == "stuck":
