@@ -119,9 +119,9 @@ class Source:
         outer, _, inner = path.partition(".")
         for node in self._lineage(module, outer):
             if inner and isinstance(node, ast.ClassDef):
-                if not isinstance(method := _scope(node.body).get(inner), _Function):
+                if not isinstance(part := _scope(node.body).get(inner), _Function | ast.ClassDef):
                     continue
-                node = method
+                node = part
             if isinstance(node, _Function):
                 return any(getattr(arg, "arg", None) == name for arg in ast.walk(node.args))
             if name in _members(node):

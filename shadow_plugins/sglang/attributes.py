@@ -25,36 +25,38 @@ ATTRIBUTES = {
     f"{_MANAGERS}.tokenizer_manager:TokenizerManager": "rid_to_state",
     f"{_SRT}.sampling.sampling_params:SamplingParams": """
         custom_params max_new_tokens min_new_tokens""",
-    f"{_SRT}.server_args:ServerArgs": "resolved_dict>=1",
+    f"{_SRT}.server_args:ServerArgs": "max_mamba_cache_size? resolved_dict>=1",
     f"{_SRT}.entrypoints.openai.serving_chat:OpenAIServingChat": """
         reasoning_parser tool_call_parser""",
     "starlette.applications:Starlette": "state? openai_serving_chat?",
     # The scheduler and its requests.
     f"{_MANAGERS}.scheduler:Scheduler": """
-        batch_result_processor enable_overlap<1 flush_cache flush_wrapper handle_freeze_gc
+        batch_result_processor enable_overlap flush_cache flush_wrapper forward_stream_ctx
+        handle_freeze_gc
         is_fully_idle is_hybrid_ssm running_batch spec_algorithm token_to_kv_pool_allocator
         tp_worker tree_cache""",
     f"{_MANAGERS}.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor": """
         _maybe_update_reasoning_tokens""",
     f"{_MANAGERS}.schedule_batch:ScheduleBatch": """
-        batch_is_full extend_num_tokens forward_mode reqs""",
+        batch_is_full extend_num_tokens forward_mode reqs seq_lens_cpu spec_algorithm""",
     f"{_MANAGERS}.req:Req|{_MANAGERS}.schedule_batch:Req": """
         extra_key finished grammar input_embeds input_logprob_sent is_retracted logprob
         logprob_start_len multimodal_inputs origin_input_ids output_ids positional_embed_overrides
-        kv_committed_len|kv req_pool_idx|kv retracted_stain retraction_count return_logprob
+        kv_committed_len|kv mamba_pool_idx|kv req_pool_idx|kv
+        retracted_stain retraction_count return_logprob
         sampling_params rid set_finish_with_abort skip_radix_cache_insert to_finish
         bidir_prefix_len>=1 bind_multimodal_cache_namespace>=1 cache_salt>=1
         media_prefix_enabled>=1 media_prefix_identity>=1 mm_cache_proof>=1""",
     f"{_SRT}.multimodal.cache.prefix_identity:MediaPrefixIdentity": "boundaries>=1",
-    f"{_MANAGERS}.req:ReqKvInfo": "kv_committed_len>=1 req_pool_idx>=1",
+    f"{_MANAGERS}.req:ReqKvInfo": "kv_committed_len>=1 mamba_pool_idx>=1 req_pool_idx>=1",
     f"{_MANAGERS}.req:ReqLogprob|{_MANAGERS}.schedule_batch:ReqLogprob": """
         input_token_logprobs_idx input_token_logprobs_val output_token_ids_logprobs_idx
         output_token_ids_logprobs_val output_token_logprobs_idx output_token_logprobs_val
         output_top_logprobs_idx output_top_logprobs_val token_ids_logprob top_logprobs_num""",
     f"{_SRT}.constrained.base_grammar_backend:BaseGrammarObject": "accept_token",
     f"{_SRT}.model_executor.forward_mode:ForwardMode"
-    f"|{_SRT}.model_executor.forward_batch_info:ForwardMode": "is_extend",
-    f"{_SRT}.speculative.spec_info:SpeculativeAlgorithm": "NONE name?",
+    f"|{_SRT}.model_executor.forward_batch_info:ForwardMode": "is_decode is_extend",
+    f"{_SRT}.speculative.spec_info:SpeculativeAlgorithm": "NONE is_none name?",
     f"{_PENALTIES}.orchestrator:BatchedPenalizerOrchestrator": """
         device<1 is_required<1 penalizers<1 reqs<1""",
     f"{_PENALTIES}:BatchedFrequencyPenalizer": """
@@ -69,42 +71,56 @@ ATTRIBUTES = {
     f"{_CACHE}.allocator.swa:SWATokenToKVPoolAllocator": """
         full_attn_allocator full_to_swa_index_mapping swa_attn_allocator""",
     f"{_CACHE}.base_prefix_cache:": "EvictParams InsertParams MatchPrefixParams",
-    f"{_CACHE}.base_prefix_cache:EvictParams": "num_tokens",
+    f"{_CACHE}.base_prefix_cache:EvictParams": "mamba_num num_tokens",
     f"{_CACHE}.base_prefix_cache:IncLockRefResult": "to_dec_params",
     f"{_CACHE}.base_prefix_cache:MatchResult": "device_indices<1",
     f"{_CACHE}.base_prefix_cache:InsertParams": """
-        key prev_prefix_len set_evicted_seqlen>=1 swa_evicted_seqlen<1 value""",
-    f"{_CACHE}.base_prefix_cache:InsertResult": "last_device_node prefix_len",
+        key mamba_value prev_prefix_len set_evicted_seqlen>=1 swa_evicted_seqlen<1 value""",
+    f"{_CACHE}.base_prefix_cache:InsertResult": "last_device_node mamba_exist prefix_len",
     f"{_CACHE}.memory_pool:ReqToTokenPool": "req_to_token",
     f"{_CACHE}.radix_cache:": "RadixKey",
     f"{_CACHE}.radix_cache:RadixCache": f"{_TREE} is_eagle match_prefix",
     f"{_CACHE}.radix_cache:RadixKey.__init__": "extra_key is_bigram",
     f"{_CACHE}.unified_cache.component_type:": "ComponentType",
-    f"{_CACHE}.unified_cache.component_type:ComponentType": "SWA",
+    f"{_CACHE}.unified_cache.component_type:ComponentType": "MAMBA SWA",
     f"{_CACHE}.unified_cache.unified_tree_core:UnifiedTreeCore": """
-        collect_full_device_indices is_eagle""",
+        collect_full_device_indices is_eagle mamba_evictable_size""",
     f"{_CACHE}.unified_radix_cache:UnifiedRadixCache": f"""
-        {_TREE} components root_node_handle tree_core""",
+        {_TREE} all_mamba_values_flatten components root_node_handle tree_core""",
+    # Recurrent state.
+    f"{_CACHE}.allocator.mamba:MambaSlotAllocator": "alloc device free free_slots size",
+    f"{_CACHE}.memory_pool:HybridLinearKVPool": "full_kv_pool",
+    f"{_CACHE}.memory_pool:HybridReqToTokenPool": "mamba_allocator mamba_ckpt_pool mamba_pool",
+    f"{_CACHE}.memory_pool:MambaPool": "_slot_siblings>=1 copy_from mamba_cache",
+    f"{_CACHE}.memory_pool:MambaPool.State": "conv replayssm_g temporal",
+    f"{_CACHE}.memory_pool:MambaPool.__init__": "cache_params envelope_layout",
+    f"{_CACHE}.unified_cache.components.mamba_component:MambaComponent"
+    f"|{_CACHE}.unified_cache.components.mamba:MambaComponent": "mamba_cache_chunk_size",
+    f"{_SRT}.configs.mamba_utils:BaseLinearStateParams": "mamba_cache_per_req",
+    f"{_SRT}.configs.mamba_utils:Mamba2CacheParams": "shape",
+    f"{_SRT}.configs.mamba_utils:Mamba2StateShape": "conv temporal",
+    f"{_SRT}.configs.qwen3_next:Qwen3NextConfig": "mamba2_cache_params",
     # The model runner.
     f"{_MANAGERS}.tp_worker:TpModelWorker": "model_runner",
     f"{_SRT}.model_executor.model_runner:ModelRunner": "attn_backend",
     f"{_CACHE}.memory_pool:MHATokenToKVPool": "k_buffer size v_buffer",
     f"{_CACHE}.memory_pool:MLATokenToKVPool": "kv_buffer size",
-    f"{_SRT}.configs.model_config:ModelConfig": "hf_config is_multimodal model_path quantization",
+    f"{_SRT}.configs.model_config:ModelConfig": """
+        context_len hf_config hf_text_config hidden_size is_multimodal model_path quantization""",
     f"{_SRT}.entrypoints.openai.serving_responses:OpenAIServingResponses": """
         background_tasks call_store? create_responses msg_store response_store response_store_lock
         tool_server""",
     f"{_SRT}.entrypoints.openai.protocol:ResponsesRequest": "background request_id stream",
     f"{_SRT}.entrypoints.openai.protocol:ResponsesResponse": "created_at error status",
-    "transformers:PretrainedConfig": "_commit_hash?",
+    "transformers:PretrainedConfig": "_commit_hash? to_dict?",
     f"{_SRT}.model_executor.model_runner:ModelRunner.__init__": """
         gpu_id is_draft_worker mem_fraction_static model_config ps<1 server_args""",
     f"{_SRT}.model_executor.model_runner:load_model_with_memory_saver": """
         is_draft_worker model_config""",
     f"{_SRT}.model_executor.model_runner_components.load_model_utils:LoadedModel": "model",
     f"{_CACHE}.kv_cache_configurator:KVCacheConfigurator": """
-        _handle_max_mamba_cache mambaish_config server_args""",
-    f"{_SRT}.runtime_context:": "get_device get_parallel",
+        _handle_max_mamba_cache mambaish_config model_config server_args""",
+    f"{_SRT}.runtime_context:": "get_device get_parallel get_schedule",
     f"{_SRT}.distributed.parallel_state_wrapper:ParallelState": "tp_rank<1",
     f"{_SRT}.distributed.bootstrap:init_parallel_runtime": "device>=1",
 }

@@ -14,6 +14,8 @@ _CACHE = "sglang.srt.mem_cache"
 _TREE = f"{_CACHE}.base_prefix_cache:BasePrefixCache"
 _ALLOCATOR = f"{_CACHE}.allocator"
 _PAGED = f"{_ALLOCATOR}.paged:PagedTokenToKVPoolAllocator"
+_STATES = f"{_ALLOCATOR}.mamba:MambaSlotAllocator"
+_UNIFIED = f"{_CACHE}.unified_radix_cache:UnifiedRadixCache"
 _CONFIGURATOR = f"{_CACHE}.kv_cache_configurator:KVCacheConfigurator"
 _BOOTSTRAP = "sglang.srt.distributed.bootstrap"
 
@@ -38,6 +40,7 @@ def table() -> list[Hook]:
         worker,
     )
     from shadow_plugins.sglang.cache import PageCache
+    from shadow_plugins.sglang.checkpoints import Checkpoints
     from shadow_plugins.sglang.pools import Pool
 
     return [
@@ -104,6 +107,21 @@ def table() -> list[Hook]:
         Hook(f"{_TREE}.full_protected_size", Pool.count_full, fires=False, one_object=True),
         Hook(versions.WINDOW_PROTECTED, Pool.count_window, fires=False, one_object=True),
         Hook(
+            f"{_SCHEDULER}.get_num_allocatable_reqs",
+            Checkpoints.limit_admissions,
+            fires=False,
+            one_object=True,
+        ),
+        Hook(versions.STATE_CACHED, PageCache.copy_inserted, fires=False, one_object=True),
+        Hook(f"{_STATES}._do_alloc", Checkpoints.allocate, fires=False, one_object=True),
+        Hook(f"{_UNIFIED}.mamba_protected_size", Pool.count_states, fires=False, one_object=True),
+        Hook(
+            f"{_UNIFIED}.mamba_evictable_size",
+            Checkpoints.count_evictable,
+            fires=False,
+            one_object=True,
+        ),
+        Hook(
             "sglang.srt.managers.scheduler_components.flush_wrapper"
             ":SchedulerFlushWrapper._flush_cache",
             PageCache.flush_unless_fenced,
@@ -140,6 +158,7 @@ def table() -> list[Hook]:
             ("self", "pre_model_load_memory"),
         ),
         Hook(f"{_CONFIGURATOR}._handle_max_mamba_cache", sizing.size_states, fires=False),
+        Hook(f"{_CACHE}.memory_pool:MambaPool.__init__", worker.allocate_states, fires=False),
         Hook(
             f"{_CACHE}.memory_pool:MHATokenToKVPool._create_buffers_normal",
             worker.allocate_kv,

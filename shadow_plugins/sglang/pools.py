@@ -1,7 +1,7 @@
 """SGLang's pools of KV pages, as the journal's units.
 
-A model has one pool, or a second for its layers with a sliding window. Free lists live on the GPU.
-So that the scheduler seldom waits for it, pages are claimed well ahead of their use.
+A model has one pool, or a second for its layers with a sliding window or recurrent state. Free
+lists live on the GPU. So that the scheduler seldom waits for it, pages are claimed well ahead.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,12 +25,21 @@ def allocators_of(allocator: Any) -> list[Any]:
 class Pool:
     """Its page N is the journal's unit `first + N`. Page 0 takes padding."""
 
-    def __init__(self, allocator: Any, first: int) -> None:
+    def __init__(self, allocator: Any, first: int, has_states: bool = False) -> None:
         self.allocator, self.first = allocator, first
-        self.page: int = allocator.page_size
+        self.page: int = 1 if has_states else allocator.page_size
+        self._free_list = "free_slots" if has_states else "free_pages"
         self.units: int = allocator.size // self.page + 1
         self.ahead = 0  # pages at the front of the free list that are claimed already
         self.quarantine: Any = ()
+
+    @property
+    def free(self) -> Any:
+        return getattr(self.allocator, self._free_list)
+
+    @free.setter
+    def free(self, pages: Any) -> None:
+        setattr(self.allocator, self._free_list, pages)
 
     def pages_among(self, units: Units) -> Units:
         return units[(units >= self.first) & (units < self.first + self.units)] - self.first
@@ -42,7 +51,7 @@ class Pool:
 
     def newly_taken(self, free_before: Any) -> Units:
         """The units to claim, now that the front of this free list has been given out."""
-        taken, units = len(free_before) - len(self.allocator.free_pages), NO_UNITS
+        taken, units = len(free_before) - len(self.free), NO_UNITS
         if taken > self.ahead:
             further = min(CLAIM_AHEAD // self.page, self.units // 32)
             units = free_before[self.ahead : taken + further].cpu().numpy() + self.first
@@ -59,24 +68,30 @@ class Pool:
     def count_window(self, original: Original, *args: Any) -> int:
         return self.count_protected(original, *args)
 
+    def count_states(self, original: Original) -> int:
+        return self.count_protected(original)
+
     def free_behind_claims(self, original: Original, *pages: Any) -> None:
         """Freed pages would go to the very front of the list, ahead of those that are claimed."""
-        free = self.allocator.free_pages
-        self.allocator.free_pages = free[self.ahead :]
+        free = self.free
+        self.free = free[self.ahead :]
         original(free[: self.ahead], *pages)
 
 
 class Pools:
-    def __init__(self, allocator: Any) -> None:
+    def __init__(self, allocator: Any, states: Any = None) -> None:
+        """`states` is the allocator of recurrent states."""
         self._allocator = allocator
         full, *window = allocators_of(allocator)
         self.full = Pool(full, 0)
         self.window = Pool(window[0], self.full.units) if window else None
+        self.states = Pool(states, self.full.units, True) if states else None
+        self.second = self.window or self.states
         self.page = self.full.page
         self.claim: Callable[[Units], None]
 
     def __iter__(self) -> Iterator[Pool]:
-        return filter(None, (self.full, self.window))
+        return filter(None, (self.full, self.second))
 
     def watch(self, claim: Callable[[Units], None]) -> None:
         """From now on, call `claim` with each unit before it is used."""
@@ -88,11 +103,17 @@ class Pools:
         for pool in self:
             pool.ahead, pool.quarantine = 0, ()
 
-    def firsts_in(self, row: Any) -> Any:
-        """Of a row of SGLang's slots: the first of each page, and below it that of its peer."""
+    def firsts_in(self, row: Any, state: Any = None) -> Any:
+        """Of a row of SGLang's slots: the first of each page, and below it that of its peer.
+
+        The recurrent state at the row's end is the peer of its last page.
+        """
         import torch
 
         firsts = row[:: self.page].to(torch.int64)
+        if state is not None:
+            peers = torch.cat([torch.zeros_like(firsts[1:]), state.view(1) * self.page])
+            return torch.stack([firsts, peers])
         if self.window is None:
             return firsts[None]
         return torch.stack([firsts, self._allocator.full_to_swa_index_mapping[firsts]])
@@ -100,13 +121,17 @@ class Pools:
     def units_at(self, firsts: Units) -> tuple[Units, Units]:
         """The slots and peers of the journal, from what `firsts_in` gave."""
         pages = firsts // self.page
-        if self.window is None:
+        if self.second is None:
             return pages[0], np.zeros_like(pages[0])
-        return pages[0], np.where(pages[1] > 0, pages[1] + self.window.first, 0)
+        return pages[0], np.where(pages[1] > 0, pages[1] + self.second.first, 0)
 
     def slots_in(self, pages: Units) -> Any:
         """SGLang's slots, one for each token."""
         return self.full.on_device((pages[:, None] * self.page + np.arange(self.page)).ravel())
+
+    def state_in(self, peer: Units) -> Any:
+        """SGLang's slot for it, if peers are recurrent states."""
+        return self.states and self.states.on_device(peer - self.states.first)
 
     def pair(self, pages: Units, peers: Units) -> None:
         """Tell SGLang which of the window's pages goes with each of these. 0 is none."""
@@ -118,21 +143,21 @@ class Pools:
     def drop_free_lists(self) -> None:
         """While parked they mean nothing: `adopt` works them out."""
         for pool in self:
-            pool.allocator.free_pages = pool.allocator.free_pages[:0]
+            pool.free = pool.free[:0]
 
     def adopt(self, used: Mask, hot: Units) -> None:
         for pool in self:
             free, held = ~used[pool.first : pool.first + pool.units], pool.pages_among(hot)
             free[0] = free[held] = False
             pool.quarantine = pool.on_device(held[held != 0])
-            pool.allocator.free_pages = pool.on_device(np.flatnonzero(free))
+            pool.free = pool.on_device(np.flatnonzero(free))
 
     def release(self) -> None:
         import torch
 
         for pool in self:
             if len(pool.quarantine):
-                pool.allocator.free_pages = torch.cat([pool.allocator.free_pages, pool.quarantine])
+                pool.free = torch.cat([pool.free, pool.quarantine])
                 pool.quarantine = ()
 
 
@@ -141,7 +166,7 @@ def claim_taken(original: Original, allocator: Any, *args: Any, **kwargs: Any) -
     pools: Pools | None = vars(allocator).get("shadow_pools")
     if pools is None:
         return original(allocator, *args, **kwargs)
-    before = [(pool, pool.allocator.free_pages) for pool in pools]
+    before = [(pool, pool.free) for pool in pools]
     result = original(allocator, *args, **kwargs)
     for pool, free in before:
         if len(units := pool.newly_taken(free)):

@@ -10,16 +10,18 @@ from shadow_plugins.sglang import command, keepable
 STARTS = ("sglang serve", "python -m sglang.launch_server")
 # What `keepable.why_not` will make of each family of models. Any other keeps its cache.
 FAMILIES = {
-    "recurrent state": "cold",
     "cross-attention": "unknown",
     "compressed attention": "cold",
     "sparse attention": "cold",
 }
+_STATES_IN_DOUBT = (
+    "enable_int8_mamba_checkpoint enable_linear_replayssm enable_linear_replayssm_spec"
+)
 COST = {
-    "gpu_bytes": int(1.86 * 2**30),
-    "kv_share": 1 - 704_306 / 809_583,
+    "gpu_bytes": int(2.08 * 2**30),
+    "kv_share": 3.63 / 111.2,  # GiB: what `sizing` leaves a shadow, of the stock cache
     "spare_host_bytes": None,
-    "measured_with": "SGLang 0.5.17 and an 8B model on one H200",
+    "measured_with": "SGLang 0.5.17 and an 8B model on one H200, but for the KV share",
 }
 
 
@@ -37,6 +39,9 @@ def parse(words: list[str]) -> argparse.Namespace:
 def _cache(args: argparse.Namespace) -> tuple[str, str] | None:
     if args.disable_radix_cache:
         return "off", "the radix cache is turned off"
+    for name in _STATES_IN_DOUBT.split():
+        if getattr(args, name, None):
+            return "cold", f"recurrent state is not kept with --{name.replace('_', '-')}"
     drafter = str(args.speculative_algorithm or "").upper()
     if drafter not in ("", "NEXTN", *keepable.DRAFTERS):  # NEXTN is EAGLE
         return "cold", f"it is not kept with {drafter} speculative decoding"

@@ -36,7 +36,7 @@ def run_loop(original: Original, scheduler: Any) -> None:
     with link.guard():
         if not worker.rank.kv.size:
             raise ShadowError("SGLang made its KV cache in a way that our hooks do not cover")
-        worker.rank.defer_kv(reason := keepable.why_not(scheduler, worker.pools))
+        worker.rank.defer_kv(reason := keepable.why_not(scheduler, worker.pools, worker.states))
         if link.kv == "shared":
             worker.rank.agree("KV layout", reason or worker.layout(scheduler))
         link.before_parking(metrics.forget)
@@ -108,7 +108,9 @@ def run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwar
         context = sum(len(each.origin_input_ids) + len(each.output_ids) for each in requests)
         has_media = is_prefill and any(request.multimodal_inputs for request in requests)
         _parking.pace.step_issued(tokens, context, not has_media)
-    return original(scheduler, batch, *args, **kwargs)
+    result = original(scheduler, batch, *args, **kwargs)
+    _cache.step_issued(batch)
+    return result
 
 
 def finish_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:

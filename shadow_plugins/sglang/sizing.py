@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
 from shadow_core.base.errors import OutOfMemory, ShadowError
 from shadow_core.in_engine.hooks import Original
 from shadow_plugins.sglang import ranks, versions, worker
 
-MOST_ASIDE = 0.15  # of the GPU; a user who sets aside more is leaving it for something else
+MOST_REQUESTS = 4096  # SGLang's own limit, unless it is given one
 _GIB = 2**30
 
 _is_measuring = False
@@ -28,8 +30,8 @@ def kv_budget(original: Original, configurator: Any, free_gib: float, *args: Any
     rank, everyone = worker.rank, ranks.connect()
     if len({*everyone.gather(rank.first)}) > 1:  # measuring takes every rank, and free GPUs
         raise ShadowError("only some ranks' memory has outlived the engines: restart the worker")
-    # A shadow needs what SGLang sets aside for one engine's activations and graphs.
-    aside = int(free_gib * min(1 - worker.mem_fraction, MOST_ASIDE) * _GIB)
+    # SGLang sets this aside for one engine, whatever the model. Most models need far less.
+    aside = min(int(free_gib * (1 - worker.mem_fraction) * _GIB), _working_memory(configurator))
     _is_measuring = True
     budget = rank.kv_budget(lambda: original(configurator, free_gib, *args), False, aside)
     _is_measuring = False
@@ -43,10 +45,29 @@ def size_states(original: Original, configurator: Any, free_gib: float) -> Any:
 
 
 def _less_states(configurator: Any, budget: int) -> int:
-    """Each engine has a pool of states to itself. They keep their usual ratio to the KV."""
-    (ratio,) = versions.resolved(configurator.server_args, ["mamba_full_memory_ratio"]).values()
-    for_one = budget / _GIB * (1 + ratio) / (1 + 2 * ratio)
-    states = for_one - configurator._handle_max_mamba_cache(for_one)
-    if (left := budget - int(2 * states * _GIB)) <= 0:
-        raise OutOfMemory("too little memory for two engines' states: lower --max-mamba-cache-size")
-    return left
+    """The states are shared, but what SGLang counts with them, a drafter's scratch, is not."""
+    from sglang.srt.runtime_context import get_schedule
+
+    left = int(configurator._handle_max_mamba_cache(budget / _GIB) * _GIB)
+    each = configurator.mambaish_config.mamba2_cache_params.mamba_cache_per_req
+    private = max(budget - left - (get_schedule().max_mamba_cache_size + 1) * each, 0)
+    if left <= private:
+        raise OutOfMemory("too little memory beside the states: lower --max-mamba-cache-size")
+    return int(left - private)
+
+
+def _working_memory(configurator: Any) -> int:
+    """Bytes for a shadow's table of requests, and for the activations of its longest prefill.
+
+    It has not run the model yet, so these are worked out: 16 bits for each of eight vectors of the
+    model's width and four of its feed-forward layers', for each token.
+    """
+    names = ["chunked_prefill_size", "max_prefill_tokens", "max_running_requests", "tp_size"]
+    chunk, longest, requests, ranks = versions.resolved(configurator.server_args, names).values()
+    model = configurator.model_config
+    sizes = model.hf_text_config.to_dict()
+    experts = (sizes.get("moe_intermediate_size") or 0) * (sizes.get("num_experts_per_tok") or 1)
+    widest = max(int(np.max(sizes.get("intermediate_size") or 4 * model.hidden_size)), experts)
+    tokens = chunk if chunk and chunk > 0 else longest
+    table = 4 * (requests or MOST_REQUESTS) * model.context_len
+    return int(2 * tokens * (8 * model.hidden_size + 4 * widest // ranks) + table)

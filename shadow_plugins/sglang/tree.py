@@ -26,19 +26,23 @@ class ParkedTree:
         self._tree, self._pools, self._followed = tree, pools, followed
         self._planted: dict[Leaf, _Planted] = {}
         self._users = np.zeros(followed.units, np.int32)
+        self._under = np.zeros(followed.units, np.intp)  # of a state: the tree's page that it ends
 
     def follow(self, changes: Changes) -> None:
         from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
-        paired_anew, changed = np.zeros((2, self._followed.units), bool)
+        paired_anew, changed, stale = np.zeros((3, self._followed.units), bool)
         paired_anew[repaired := self._followed.follow(changes)] = True
         changed[repaired] = changed[changes.units] = True
-        leaves = self._followed.leaves()
+        lost = self._under[changes.units]  # such a state may be on another prefix's pages
+        stale[lost], self._under[changes.units] = True, 0
+        leaves, has_stale = self._followed.leaves(), lost.any()
         for leaf, planted in list(self._planted.items()):
             if (
                 leaf not in leaves
                 or (planted.is_borrowed and changed[planted.pages].any())
                 or (len(repaired) and paired_anew[planted.own].any())
+                or (has_stale and stale[planted.pages].any())
             ):
                 self._unlock(self._planted.pop(leaf))
                 self._users[planted.pages] -= 1
@@ -50,7 +54,12 @@ class ParkedTree:
                 self._users[planted.pages] += 1
 
     def _runs(self, prefix: Prefix) -> list[list[int]]:
-        """The ranges of its pages that every layer has. SGLang inserts one such at a time."""
+        """The ranges of its pages that every layer has, or that a recurrent state ends.
+
+        SGLang inserts one such at a time.
+        """
+        if self._pools.states is not None:
+            return [[0, last + 1] for last in np.flatnonzero(prefix.peers).tolist()]
         if self._pools.window is None:
             return [[0, len(prefix.slots)]]
         edges = np.flatnonzero(np.diff(prefix.peers != 0, prepend=False, append=False))
@@ -63,17 +72,20 @@ class ParkedTree:
         unused = self._users[pages] == 0
         self._pools.pair(pages[unused], prefix.peers[: len(pages)][unused])
         value, is_bigram = self._pools.slots_in(pages), prefix.tokens.shape[1] > page
-        is_shared = False
+        is_shared, with_states = False, []
         for start, end in runs:
             tokens = np.append(prefix.tokens[:end, :page], prefix.tokens[end - 1, page:])
             key = keys.radix_key(prefix.key, tokens, is_bigram)
-            result = versions.insert(self._tree, key, value[: end * page], start * page)
+            state = self._pools.state_in(prefix.peers[end - 1 : end])
+            result = versions.insert(self._tree, key, value[: end * page], start * page, state)
+            with_states += [end - 1] * (state is not None and not result.mamba_exist)
             is_shared |= result.prefix_len > 0
         node, found = result.last_device_node, pages
         if is_shared:
             found = versions.path_to(self._tree, node, key)[::page].cpu().numpy() // page
             spare = pages[unused & (found != pages)]
             self._pools.pair(spare, np.zeros_like(spare))
+        self._under[prefix.peers[with_states]] = found[with_states]
         lock = node, self._tree.inc_lock_ref(node).to_dec_params()
         return _Planted(lock, found, prefix.slots, not np.array_equal(found, pages))
 
@@ -90,5 +102,8 @@ class ParkedTree:
         while self._planted:
             self._unlock(self._planted.pop(next(iter(self._planted))))
         used = self._users > 0
-        used[self._followed.peers_of(np.flatnonzero(used))] = True
+        if (states := self._pools.states) is not None:
+            used[self._tree.all_mamba_values_flatten().long().cpu().numpy() + states.first] = True
+        else:
+            used[self._followed.peers_of(np.flatnonzero(used))] = True
         return used

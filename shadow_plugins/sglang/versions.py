@@ -13,6 +13,11 @@ _UNIFIED = "sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache"
 # The method by which a tree takes in a finished request.
 FINISH = f"{_UNIFIED}.cache_finished_req|{_UNIFIED}.checkpoint"
 WINDOW_PROTECTED = f"{_UNIFIED}.swa_protected_size|{_UNIFIED}.window_protected_size"
+_COMPONENTS = "sglang.srt.mem_cache.unified_cache.components"
+STATE_CACHED = (
+    f"{_COMPONENTS}.mamba_component:MambaComponent.cleanup_after_caching_req"
+    f"|{_COMPONENTS}.mamba:MambaComponent.cleanup_after_caching_req"
+)
 READ_CONFIG = (
     "sglang.srt.server_args_config_parser:ConfigArgumentMerger._parse_yaml_config"
     "|sglang.srt.utils.server_args_config_parser:ConfigArgumentMerger._parse_yaml_config"
@@ -59,18 +64,29 @@ def has_bigram_keys(tree: Any) -> bool:
     return bool(getattr(getattr(tree, "tree_core", tree), "is_eagle", False))
 
 
-def insert(tree: Any, key: Any, slots: Any, window_start: int) -> Any:
+def insert(tree: Any, key: Any, slots: Any, window_start: int, state: Any) -> Any:
     """Layers with a sliding window lack the slots before `window_start`."""
     from sglang.srt.mem_cache.base_prefix_cache import InsertParams
     from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
     # With prev_prefix_len, the slots of a prefix that the tree has are not freed.
-    params = InsertParams(key=key, value=slots, prev_prefix_len=len(slots))
+    params = InsertParams(key=key, value=slots, mamba_value=state, prev_prefix_len=len(slots))
     if hasattr(params, "swa_evicted_seqlen"):
         params.swa_evicted_seqlen = window_start
     elif window_start:
         params.set_evicted_seqlen(ComponentType.SWA, window_start)
     return tree.insert(params)
+
+
+def state_component(tree: Any) -> Any:
+    from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+
+    return tree.components[ComponentType.MAMBA]
+
+
+def has_more_than_states(pool: Any) -> bool:
+    """In 1.0 some models keep other things by a state's slot."""
+    return bool(getattr(pool, "_slot_siblings", ()))
 
 
 def path_to(tree: Any, node: Any, key: Any) -> Any:
@@ -104,7 +120,7 @@ def key_media_by_tokens(request: Any) -> None:
 
 
 def kv_of(request: Any) -> Any:
-    """What has a request's row in the table of slots, and the length of its KV."""
+    """What has a request's row in the table of slots, its state's slot and the length of its KV."""
     return request if "req_pool_idx" in vars(request) else request.kv
 
 

@@ -1,6 +1,7 @@
 """The model runner's weights and KV memory."""
 
 import inspect
+import math
 from typing import TYPE_CHECKING, Any
 
 from shadow_core.in_engine import keeper_link, kv_layout, plugin
@@ -17,12 +18,13 @@ _OF_MODEL = """
     tp_size ep_size moe_dense_tp_size moe_a2a_backend
 """
 _OF_CACHE = """
-    kv_cache_dtype page_size attention_backend max_total_tokens
+    kv_cache_dtype page_size attention_backend max_total_tokens mamba_ssm_dtype linear_attn_backend
     speculative_algorithm speculative_draft_model_path
 """
 
 rank: "Rank"
 pools: list[Any] = []
+states: list[Any] = []  # pools of recurrent states
 _only_copies = False
 mem_fraction = 1.0
 
@@ -86,10 +88,29 @@ def allocate_kv(original: Original, pool: Any) -> None:
     pools.append(pool)
 
 
+def allocate_states(original: Original, pool: Any, **kwargs: Any) -> None:
+    """The states come first. What follows is a drafter's scratch, which each engine must have."""
+    shape = kwargs["cache_params"].shape
+    count = sum(math.prod(each) > 0 for each in (*shape.conv, shape.temporal))
+    is_state = iter([True] * (1 if kwargs.get("envelope_layout") else count))
+    with rank.kv_allocation(lambda _: next(is_state, False)):
+        original(pool, **kwargs)
+    if all(rank.kv.holds(tensor.data_ptr()) for tensor in _state_tensors([pool])):
+        states.append(pool)
+
+
+def _state_tensors(of: list[Any]) -> list[Any]:
+    return kv_layout.tensors_in([(p.mamba_cache.conv, p.mamba_cache.temporal) for p in of])
+
+
 def layout(scheduler: Any) -> list[str]:
     """Each engine chooses its own kernels, and variables can change how they arrange a token."""
-    kernel = type(scheduler.tp_worker.model_runner.attn_backend).__name__
-    return kv_layout.describe((kernel, tensor) for tensor in kv_tensors(pools))
+    backend = scheduler.tp_worker.model_runner.attn_backend
+    kernel = "+".join(
+        type(part).__name__ for part in vars(backend).get("attn_backend_list", [backend])
+    )
+    tensors = kv_tensors(pools) + _state_tensors(states)
+    return kv_layout.describe((kernel, tensor) for tensor in tensors)
 
 
 def kv_tensors(of: list[Any]) -> list[Any]:
@@ -101,8 +122,11 @@ def kv_tensors(of: list[Any]) -> list[Any]:
 def watch_kv(of: "Pools") -> list[tuple["Pool", "Checksums"]]:
     """A draft model's pages are summed with those of the model's own that have their numbers."""
     windows = [of.window.allocator.get_kvcache()] if of.window else []
+    full = kv_tensors([pool for pool in pools if pool not in windows])
     parts = []
-    for pool, members in zip(of, ([p for p in pools if p not in windows], windows), strict=False):
-        rank.watch_kv(kv_tensors(members), pool.units)
+    for pool, tensors in zip(
+        of, (full, kv_tensors(windows) or _state_tensors(states)), strict=False
+    ):
+        rank.watch_kv(tensors, pool.units)
         parts.append((pool, rank.checksums))
     return parts

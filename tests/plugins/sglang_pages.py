@@ -7,6 +7,7 @@ every hit is checked against that.
 import random
 import sys
 from array import array
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -28,12 +29,12 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from shadow_core.in_engine import plugin
 from shadow_core.in_engine.hooks import Hooks
 from shadow_core.journal.rows import Journal
-from shadow_plugins.sglang import cache, keepable, keys, patches, pools, versions
+from shadow_plugins.sglang import cache, checkpoints, keepable, keys, patches, pools, versions
 from shadow_plugins.sglang.ranks import Ranks
 from tests.plugins.sglang_cpu.sglang_cpu_aids import allocate_without_triton
 
 ROWS, LONGEST, WINDOW = 3, 64, 6
-MODULES = (cache.__name__, pools.__name__)  # whose hooks are installed
+MODULES = (cache.__name__, checkpoints.__name__, pools.__name__)  # whose hooks are installed
 
 
 class Context(SimpleNamespace):
@@ -42,7 +43,7 @@ class Context(SimpleNamespace):
 
 
 def parts_of(page, size, windowed, bigram):
-    """An allocator, a tree, and the pools of KV."""
+    """An allocator, a tree, and the pools of KV and of states."""
     shape = {"dtype": torch.float32, "head_num": 1, "head_dim": 2, "device": "cpu"}
     common = {"dtype": torch.float32, "device": "cpu", "need_sort": False}
     if windowed:
@@ -60,7 +61,7 @@ def parts_of(page, size, windowed, bigram):
     params.sliding_window_size = WINDOW if windowed else None
     context = Context(params=params, server_args=Context(), is_hybrid_swa=windowed)
     context.model_config, context.is_hybrid_ssm = Context(), False
-    return allocator, registry.default_radix_cache_factory(context), pools
+    return allocator, registry.default_radix_cache_factory(context), pools, []
 
 
 class Request(SimpleNamespace):
@@ -78,19 +79,23 @@ class Request(SimpleNamespace):
 class Engine:
     """It treats its tree and allocator as SGLang's scheduler does."""
 
+    parts = staticmethod(parts_of)
+
     def __init__(self, memory, page, size, windowed, bigram):
         self.memory, self.page, self.windowed, self.bigram = memory, page, windowed, bigram
-        self.allocator, self.tree, pools = parts_of(page, size, windowed, bigram)
+        self.allocator, self.tree, pools, states = self.parts(page, size, windowed, bigram)
         self.table, self.running = self.tree.req_to_token_pool.req_to_token, {}
-        scheduler = SimpleNamespace(
+        self.scheduler = scheduler = SimpleNamespace(
+            get_num_allocatable_reqs=lambda running: ROWS - running,
             tree_cache=self.tree,
-            is_hybrid_ssm=False,
+            is_hybrid_ssm=bool(states),
+            enable_overlap=False,
             token_to_kv_pool_allocator=self.allocator,
             spec_algorithm=SimpleNamespace(name="EAGLE" if bigram else "NONE"),
             flush_wrapper=SimpleNamespace(_flush_cache=None),
             running_batch=SimpleNamespace(),
         )
-        assert keepable.why_not(scheduler, pools) is None
+        assert keepable.why_not(scheduler, pools, states) is None
         self.cache = cache.PageCache(scheduler, Ranks())
         self.cache.watch()
         shape = self.cache.units, self.cache.width
@@ -106,10 +111,13 @@ class Engine:
         self.follow()
         self.cache.adopt(hot := self.journal.hot())
         self.cache.journal = self.journal
+        self.spoil(hot)
+        self.check_accounts()
+
+    def spoil(self, hot):
         for name, pool in zip(("full", "window"), self.cache.pools, strict=False):
             for slot in self.cache.pools.slots_in(pool.pages_among(hot)).tolist():
                 self.memory[name][slot] = "written by the dead engine"
-        self.check_accounts()
 
     def check_accounts(self):
         tree, pools = self.tree, self.cache.pools
@@ -174,6 +182,7 @@ class Engine:
         if (slots := self._allocate(row, start, end)) is None:
             return self._release(request, request.protected)
         self.table[row, start:end], request.kv_committed_len = slots, end
+        self.issue(request, start, end)
         with self.cache.results_of([request]):
             request.output_ids.append(token)
             for position, slot in enumerate(slots.tolist(), start):
@@ -183,12 +192,18 @@ class Engine:
             self._check(request, self.table[row, :end].tolist())
             request.has_ended = ends or end >= LONGEST
             if request.has_ended:
-                self.cache.copy_and_finish(self._finish, request)
+                self.end(request)
         slid, floor = (end - WINDOW - self.page) // self.page * self.page, request.protected
         if self.windowed and not request.has_ended and slid > max(request.slid, floor):
             self.allocator.free_swa(self.table[row, max(request.slid, floor) : slid].long())
             request.slid = slid
         return None
+
+    def issue(self, request, start, end):
+        self.cache.step_issued(None)
+
+    def end(self, request):
+        self.cache.copy_and_finish(self._finish, request)
 
     def _finish(self, request):
         end = request.kv_committed_len // self.page * self.page
@@ -219,24 +234,27 @@ def request_of(tokens, salt):
     return request
 
 
-def run(seed, page, size, windowed, bigram):
+def run(seed, kind, *shape, vocabulary=(1, 2, 2**62 + 1)):
     """Returns the hits of all prompts so far, summed over takeovers: before each, and after."""
     chance, memory, asked = random.Random(seed), {}, []
-    active, totals = Engine(memory, page, size, windowed, bigram), np.zeros(2, int)
+    active, totals = kind(memory, *shape), np.zeros(2, int)
     active.take_over()
 
     def hits(engine):
         return [len(engine.hit(request_of(*each))[1]) for each in asked]
 
     def words(count):  # the largest stands for an image
-        return chance.choices([1, 2, 2**62 + 1], k=count)
+        return chance.choices(vocabulary, k=count)
 
     for _ in range(3):
-        shadow = Engine(memory, page, size, windowed, bigram)
+        shadow = kind(memory, *shape)
         for turn in range(60):
             if turn == 10:
                 active.cache.release()
-            if len(active.running) < ROWS and chance.random() < 0.5:
+            if (
+                active.scheduler.get_num_allocatable_reqs(len(active.running)) > 0
+                and chance.random() < 0.5
+            ):
                 tokens, salt = chance.choice([*asked[-8:], ([], None), ([], "salt")])
                 tokens = tokens[: chance.randint(0, 40)] + words(chance.randint(2, 20))
                 active.admit(request_of(tokens, salt))
@@ -281,7 +299,8 @@ def check_images():
         assert (planted.match(asked), planted.match(other)) == (19, 2)
 
 
-def main(seeds):
+@contextmanager
+def hooked():
     allocate_without_triton()
     table = [hook for hook in patches.table() if hook.wrapper.__module__ in MODULES]
     (hooks := Hooks("sglang", [], table)).install()
@@ -290,12 +309,17 @@ def main(seeds):
         mock.patch.object(plugin, "hooks", lambda: hooks),
         mock.patch.object(cache, "PUBLISH_EVERY", 4),
     ):
+        yield
+
+
+def main(seeds):
+    with hooked():
         if not versions.before_1_0():
             check_images()
         for page, windowed, bigram in np.ndindex(2, 2, 2):
             for size in (2048, 192):
                 shape = 4**page, size, bool(windowed), bool(bigram)
-                before, after = sum(run(seed, *shape) for seed in range(seeds))
+                before, after = sum(run(seed, Engine, *shape) for seed in range(seeds))
                 print(f"page, size, windowed, bigram = {shape}: {after} of {before} hits kept")
                 # Of two chains with the same tokens a shadow plants only the older's pages.
                 assert after >= (0.85 if windowed else 0.95) * before > 0

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from shadow_plugins.sglang.checkpoints import EVERY
 from tests.harness import ROOT, Stream, program, wait_for
 from tests.plugins import families, setups, tiny_model
 from tests.plugins.clients import CONTINUED, cached_tokens
@@ -101,13 +102,27 @@ def test_sliding_windows_on_two_ranks_through_a_kill(serve, venv):
     assert "hybrid_swa=True" in worker.log and worker.status()["dropped_blocks"] == 0
 
 
-@pytest.mark.parametrize("venv", ["sglang"])
-def test_recurrent_state_is_computed_again(serve, venv):
+@pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
+def test_recurrent_state_is_kept_with_the_answer_so_far(serve, venv):
     flags = "--mamba-radix-cache-strategy", "no_buffer", "--disable-overlap-schedule"
     worker = start(serve, venv, "convolving", *flags, "--max-mamba-cache-size", 64)
-    through_a_death(worker, None, kill(0))
-    assert worker.last_failover()["cache"] == "cold"
-    assert "recurrent state is not kept" in worker.log
+    worker.armed()
+    earlier = [prompt_of(length) for length in LENGTHS]
+    for prompt in earlier:
+        ask(worker, prompt)
+    calm = [ask(worker, [*prompt, 500])[1] for prompt in earlier]
+    whole = answer(worker, prompt := prompt_of(EVERY - 4), cache_salt="whole").finished()
+    with worker.slowed():
+        cut = answer(worker, prompt, return_token_ids=True).after(10)
+        worker.kill()
+    assert logprobs(cut) == pytest.approx(logprobs(whole), abs=1e-3) and cut.text() == whole.text()
+    after = [ask(worker, [*each, 500]) for each in earlier]
+    assert [hits for hits, _ in after] == [*LENGTHS] and worker.metrics()[CONTINUED] == 1
+    assert np.allclose([values for _, values in after], calm, atol=1e-3)
+    # The dead engine copied this state, so the stream did not go back to its prompt.
+    tokens = [id for event in cut.events for id in event["choices"][0]["token_ids"]]
+    assert ask(worker, prompt + tokens[:5])[0] == EVERY
+    assert (worker.last_failover()["cache"], worker.status()["dropped_blocks"]) == ("kept", 0)
 
 
 def eagle_in(folder):
@@ -163,4 +178,10 @@ def test_an_images_prefix_is_kept_and_serves_no_other_image(serve, venv, tmp_pat
 @pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
 def test_every_hit_is_true_on_sglangs_trees_and_allocators(venv):
     command = [program(venv, "python"), "-m", "tests.plugins.sglang_pages", "1"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | setups.ENV, check=True)
+
+
+@pytest.mark.parametrize("venv", ["sglang"])
+def test_every_hit_has_its_own_recurrent_state(venv):
+    command = [program(venv, "python"), "-m", "tests.plugins.sglang_states", "3"]
     subprocess.run(command, cwd=ROOT, env=os.environ | setups.ENV, check=True)

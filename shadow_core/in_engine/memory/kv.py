@@ -23,6 +23,9 @@ class KvMemory:
     def size(self) -> int:
         return self._arena.used
 
+    def holds(self, address: int) -> bool:
+        return self._arena.holds(address)
+
     def take(self, size: int) -> int:
         """The address of more KV memory, which for now is zeroed scratch.
 
