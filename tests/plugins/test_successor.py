@@ -138,5 +138,5 @@ def test_a_worker_stays_the_server_that_was_started(engine, serve, tmp_path):
     wait_for(has_drifted, "the next engine", PATIENCE)
     drift.write_text("bypass")
     assert is_not_armed_because("this engine's KV layout is")
-    hook = {"vllm": "BlockPool.get_new_blocks", "sglang": "Allocator.alloc"}[engine.name]
-    assert is_not_armed_because(f"{hook} never fired")
+    said = {"vllm": "get_new_blocks never fired", "sglang": "took KV pages in a way"}[engine.name]
+    assert is_not_armed_because(said)

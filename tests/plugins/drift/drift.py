@@ -6,7 +6,6 @@ which KV memory is taken without our hook.
 
 import functools
 import os
-import types
 from pathlib import Path
 
 from shadow_core.base.settings import IN_ENGINE_VARIABLE
@@ -46,5 +45,7 @@ def sglang():
     elif _wanted() == "bypass":
         from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator as Allocator
 
-        alloc = Allocator.alloc
-        Allocator.alloc = property(lambda self: types.MethodType(alloc, self), lambda *_: None)
+        import shadow_plugins.sglang
+
+        shadow_plugins.sglang.register()
+        Allocator.alloc = Allocator.alloc.__wrapped__
