@@ -14,8 +14,8 @@ FAMILIES = {
     "sparse attention": "unknown",
 }
 COST = {
-    "gpu_bytes": int(2.71 * 2**30),
-    "kv_share": 1 - 787_792 / 818_048,
+    "gpu_bytes": int(1.58 * 2**30),
+    "kv_share": 1 - 790_576 / 814_368,
     "spare_host_bytes": int(1.44 * 2**30),
     "measured_with": "vLLM 0.26 and an 8B model on one H200",
 }
