@@ -3,7 +3,6 @@
 import asyncio
 import re
 import time
-from collections import deque
 
 from shadow_core.base import asgi
 from shadow_core.base.asgi import Receive, Send
@@ -11,6 +10,7 @@ from shadow_core.gateway import failures
 from shadow_core.gateway.budget import MAX_BODY, MAX_BUFFERED_REPLY, MAX_MEMORY, MAX_NOTES, Budget
 from shadow_core.gateway.failures import Failure, Trace
 from shadow_core.gateway.inquiry import Case
+from shadow_core.gateway.outbox import Outbox
 from shadow_core.gateway.quarantine import Quarantine
 from shadow_core.gateway.standbys import Progress, Standby
 from shadow_core.gateway.switch import Outcome, Switch, Upstream
@@ -38,9 +38,9 @@ _TOKENS = re.compile(rb'(?:^|,)[\d\[]|"Steps"')  # in notes, as against a prompt
 
 
 class Exchange:
-    """The engine's side is driven by frames, and the client's by `run`. `_unsent` joins them.
+    """The engine's side is driven by frames, and the client's by `run`. An outbox joins them.
 
-    Whatever enters `_unsent` counts as delivered, so a takeover never waits for a client.
+    Whatever enters that counts as delivered, so a takeover never waits for a client.
     """
 
     def __init__(
@@ -65,10 +65,9 @@ class Exchange:
         # With the client:
         self._sent_head: Head | None = None
         self._is_events = self._delivered = self._complete = self._left = False
-        self._unsent: deque[bytes] = deque()
-        self._unsent_size = 0
+        self._outbox = Outbox()
         self._failure: Failure | None = None
-        self._news = asyncio.Event()
+        self._news = self._outbox.news
 
     @property
     def fragile(self) -> bool:
@@ -102,7 +101,7 @@ class Exchange:
                 watching.cancel()
             self._get_off()
             self._body, self._notes, self._withheld = [], None, bytearray()
-            self._unsent.clear()
+            self._outbox.take()
             self._budget.refund(self._charged)
 
     def _charge(self, size: int) -> bool:
@@ -140,14 +139,12 @@ class Exchange:
             if self._sent_head is not None and not begun:
                 begun = True
                 await send(asgi.start(self._sent_head.status, self._sent_head.headers))
-            if self._unsent or self._complete:
-                data, last = b"".join(self._unsent), self._complete
-                self._unsent.clear()
-                self._unsent_size = 0
+            if self._outbox.size or self._complete:
+                data, last = self._outbox.take(), self._complete
                 await send(asgi.body(data, more=not last))
                 if last:
                     return
-                if self._paused and self._unsent_size < MAX_UNSENT:
+                if self._paused and self._outbox.size < MAX_UNSENT:
                     self._pause(False)
             elif self._failure is not None:
                 if not begun:
@@ -156,7 +153,7 @@ class Exchange:
                     await send(asgi.body(self._failure.event(self._head.path), more=False))
                 return  # otherwise the connection is closed, to show that the body is not whole
             else:
-                await self._news.wait()
+                await self._outbox.wait(send if begun else None)
 
     def board(self, upstream: Upstream) -> None:
         if not continues(upstream.lineage, self._lineage):  # no answer is made by two models
@@ -193,9 +190,9 @@ class Exchange:
             self._upstream.client.tunnel.send(Pause(self._id, paused))
 
     def hear(self, frame: Frame) -> None:
+        if type(frame) is Body:  # nearly all are, and matching is slow
+            return self._hear_body(frame)
         match frame:
-            case Body():
-                self._hear_body(frame)
             case Head():
                 self._hear_head(frame)
             case Notes():
@@ -207,6 +204,7 @@ class Exchange:
                 self.board(self._upstream)
             case Close():
                 asyncio.get_running_loop().call_later(DEATH_NOTICE, self._broken, self._upstream)
+        return None
 
     def _broken(self, upstream: Upstream | None) -> None:
         if self._upstream is upstream:
@@ -262,17 +260,17 @@ class Exchange:
     def _forward(self, data: bytes, more: bool) -> None:
         if data:
             self._delivered, self.trace.first_bytes = True, self.trace.first_bytes or data[:300]
-            self._unsent.append(data)
-            self._unsent_size += len(data)
-            if self._unsent_size > MAX_UNSENT and not self._paused:
+            self._outbox.put(data)
+            if self._outbox.size > MAX_UNSENT and not self._paused:
                 self._pause(True)
+                self._news.set()
             if self.outcome == "continued" and data.startswith(ERROR_EVENTS):
                 self.outcome, said = "failed", data[:500].decode(errors="replace").strip()
                 self.trace.log_failure("the engine's error", said)
         if not more:
             self._complete = True
             self._get_off()
-        self._news.set()
+            self._news.set()
 
     def _keep(self, notes: bytes | None) -> None:
         if notes is None:
