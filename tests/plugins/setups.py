@@ -17,10 +17,11 @@ ROOT_PATH = "/llm"
 PATIENCE = 600
 KEY = "a key"
 AUTH = {"Authorization": f"Bearer {KEY}"}
+_PATH = ROOT, Path(__file__).with_name("quick")
 ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",  # its threads spin, which is ruinous beside a starting engine
-    "PYTHONPATH": ":".join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+    "PYTHONPATH": ":".join(filter(None, [*map(str, _PATH), os.environ.get("PYTHONPATH")])),
     "SGLANG_FORCE_STREAM_INTERVAL": "2",  # or a short unstreamed answer has no tokens to continue
     "SGLANG_HOST_IP": "127.0.0.1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
