@@ -170,18 +170,19 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
     result["kills"] = []
     yield "throughput"
     result |= {"requests": 0, "errors": []}
-    for number, name in enumerate(args.kills, 1):
-        kind, _, fault = name.partition("+")
-        async with server.load(load := server.sized(kind)) as streams:
-            result["kills"].append(
-                done := await kill(server, folder, streams, load, fault or "kill")
-            )
-            done["load"], done["gpu_clock"] = name, nvidia_smi(CLOCK)
-            yield f"kill {number}"
-            if number < len(args.kills):
-                done |= await rearming(server, folder)
-                done["armed_again_s"] = time.monotonic() - done["killed"]
-                done["rate_while_arming"] = rate_since(done["killed"], streams, load)
+    left = sum(map(len, args.kills))
+    for names in args.kills:
+        loads = [server.sized(name.partition("+")[0]) for name in names]
+        async with server.load(loads[-1]) as streams:
+            for name, load in zip(names, loads, strict=True):
+                done = await kill(server, folder, streams, load, name.partition("+")[2] or "kill")
+                result["kills"].append(done)
+                done["load"], done["gpu_clock"] = name, nvidia_smi(CLOCK)
+                yield f"kill {len(result['kills'])}"
+                if left := left - 1:
+                    done |= await rearming(server, folder)
+                    done["armed_again_s"] = time.monotonic() - done["killed"]
+                    done["rate_while_arming"] = rate_since(done["killed"], streams, loads[-1])
             result["requests"] += len(streams)
             result["errors"] += [stream.error for stream in streams if stream.error]
     await asyncio.sleep(0.5)
@@ -247,12 +248,12 @@ async def main(args: argparse.Namespace) -> None:
         through_a_kill(results, args.out / f"{args.name}.png")
 
 
-def kills(text: str) -> list[str]:
+def kills(text: str) -> list[list[str]]:
     pairs = [part.strip().split(":") for part in text.split(",")]
     known = {*LOADS, *(f"{load}+{fault}" for load in LOADS for fault in FAULTS)}
-    if any(name not in known for name, _ in pairs):
+    if any({*names.split("/")} - known for names, _ in pairs):
         raise ValueError(text)
-    return [name for name, count in pairs for _ in range(int(count))]
+    return [names.split("/") for names, count in pairs for _ in range(int(count))]
 
 
 if __name__ == "__main__":
@@ -268,7 +269,8 @@ if __name__ == "__main__":
         "--kills",
         type=kills,
         default="plain:5",
-        help=f"LOAD[+FAULT]:COUNT,...; loads: {', '.join(LOADS)}; faults: {', '.join(FAULTS)}",
+        help="LOAD[+FAULT]:COUNT,...; agent/long-agent kills twice in the same answers; "
+        f"loads: {', '.join(LOADS)}; faults: {', '.join(FAULTS)}",
     )
     add("--rounds", type=int, default=3, help="of throughput; 0 skips it")
     add("--scale", type=float, default=1, help="of each load's streams and answers")

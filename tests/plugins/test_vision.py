@@ -12,6 +12,7 @@ import pytest
 
 from tests.harness import ROOT, Stream, program, request, wait_for
 from tests.plugins import setups
+from tests.plugins.clients import CONTINUED, cached_tokens
 from tests.plugins.setups import Stock
 
 pytestmark = [pytest.mark.engine, pytest.mark.extended]
@@ -28,11 +29,21 @@ def about_an_image(seed, **fields):
     from PIL import Image
 
     picture = Image.frombytes("RGB", (320, 320), random.Random(seed).randbytes(3 * 320**2))
+    return chat_on(picture, "t900") | fields
+
+
+def chat_on(picture, question):
     picture.save(file := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "t900"}]
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
     messages = [{"role": "user", "content": content}]
-    return {"model": "vision", "messages": messages, "temperature": 0, "ignore_eos": True, **fields}
+    return {"model": "vision", "messages": messages, "temperature": 0, "ignore_eos": True}
+
+
+def text(stream):
+    assert stream.finished().done and stream.error is None
+    choices = (choice for event in stream.events for choice in event["choices"])
+    return "".join(choice["delta"].get("content", "") for choice in choices)
 
 
 def first_token(server, seed):
@@ -63,7 +74,7 @@ def test_images_get_the_stock_answers_through_a_kill(serve, started, tmp_path):
     assert stream.finished().done and stream.error is None
     assert stream.events[-1]["usage"]["completion_tokens"] == 2000
     assert first_token(worker, 2) == first_token(stock, 2)
-    assert worker.metrics()['shadow_engine_requests_carried_total{how="continued"}'] == 1
+    assert worker.metrics()[CONTINUED] == 1
     assert (worker.status()["failovers"], worker.last_failover()["cache"]) == (1, "kept")
 
 
@@ -85,10 +96,6 @@ def test_images_in_shared_memory_are_continued_and_standbys_do_not_fill_it(serve
     def chat(seed, count, **fields):
         return Stream(worker.url, about_an_image(seed, max_tokens=count, **fields), CHAT)
 
-    def text(stream):
-        assert stream.finished().done and stream.error is None
-        return "".join(event["choices"][0]["delta"].get("content", "") for event in stream.events)
-
     whole = text(chat(0, 30, cache_salt="whole"))
     with worker.slowed():
         others = [text(chat(seed, 4)) for seed in (1, 2, 3)]
@@ -99,3 +106,28 @@ def test_images_in_shared_memory_are_continued_and_standbys_do_not_fill_it(serve
     assert worker.last_failover()["cache"] == "kept"
     assert text(chat(4, 4)) == text(chat(4, 4)) and text(chat(5, 1))
     assert sum(n for name, n in worker.metrics().items() if "mm_cache_hits_total" in name) == 1
+
+
+def test_a_trained_model_says_what_it_sees_through_a_kill(serve):
+    from PIL import Image
+
+    model = setups.downloaded("HuggingFaceTB/SmolVLM-256M-Instruct")
+    flags = "--skip-mm-profiling", "--mm-processor-kwargs", '{"size": {"longest_edge": 512}}'
+    worker = serve(*setups.vllm(model), *flags)
+    worker.armed()
+    assert "no image was tried" not in worker.log
+
+    def about(colour, **fields):
+        question = "What colour is this picture? Describe it in a long sentence."
+        body = chat_on(Image.new("RGB", (256, 256), colour), question) | {"model": model}
+        body |= {"max_tokens": 30, "stream_options": {"include_usage": True}}
+        return Stream(worker.url, body | fields, CHAT)
+
+    whole = text(about("red", cache_salt="whole"))
+    with worker.slowed():
+        cut = about("red").after(4)
+        worker.kill()
+    assert text(cut) == whole and "red" in whole.lower()
+    assert worker.metrics()[CONTINUED] == 1 and worker.last_failover()["cache"] == "kept"
+    assert text(again := about("red")) == whole and cached_tokens(again.events[-1]) >= 64
+    assert "blue" in text(about("blue")).lower()
