@@ -59,7 +59,7 @@ class Outbox:
         except StopIteration:
             return
         except Exception as error:  # it is this request's alone
-            self._unfinished = failed = asyncio.Future()
+            self._unfinished = failed = asyncio.Future[None]()
             failed.set_exception(error)
         self.news.set()
 

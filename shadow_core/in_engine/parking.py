@@ -52,6 +52,10 @@ class Parking:
         link.offer(orders.Restart, self._restart, dispatch)
         link.offer(orders.Release, lambda _: cache.release(), dispatch)
 
+    @property
+    def has_orders(self) -> bool:
+        return not self._orders.empty()
+
     def turn(self, progressed: bool = True) -> bool:
         """True if the engine has just been promoted."""
         if progressed:

@@ -17,21 +17,23 @@ ATTRIBUTES = {
     f"{_SRT}.server_args:": "ServerArgs prepare_server_args",
     # The HTTP server.
     f"{_MANAGERS}.io_struct:": "FreezeGCReq",
-    f"{_MANAGERS}.io_struct:BatchStrOutput": "rids",
+    f"{_MANAGERS}.io_struct:BatchStrOutput": "dp_ranks rids",
     f"{_MANAGERS}.io_struct:GenerateReqInput": "parallel_sample_num stream",
     f"{_MANAGERS}.io_struct:TokenizedGenerateReqInput": """
-        input_ids return_logprob rid sampling_params""",
+        input_ids return_logprob rid routed_dp_rank sampling_params""",
     f"{_MANAGERS}.tokenizer_manager:ReqState": "finished output_ids",
     f"{_MANAGERS}.tokenizer_manager:TokenizerManager": "rid_to_state",
     f"{_SRT}.sampling.sampling_params:SamplingParams": """
         custom_params max_new_tokens min_new_tokens""",
-    f"{_SRT}.server_args:ServerArgs": "max_mamba_cache_size? resolved_dict>=1",
+    f"{_SRT}.server_args:ServerArgs": "max_mamba_cache_size<1 resolved_dict>=1",
+    f"{_SRT}.arg_groups.fields.schedule:Schedule": """
+        launches_before_result>=1 max_mamba_cache_size>=1""",
     f"{_SRT}.entrypoints.openai.serving_chat:OpenAIServingChat": """
         reasoning_parser tool_call_parser""",
     "starlette.applications:Starlette": "state? openai_serving_chat?",
     # The scheduler and its requests.
     f"{_MANAGERS}.scheduler:Scheduler": """
-        batch_result_processor enable_overlap flush_cache flush_wrapper forward_stream_ctx
+        batch_result_processor enable_overlap<1 flush_cache flush_wrapper forward_stream_ctx
         handle_freeze_gc
         is_fully_idle is_hybrid_ssm running_batch spec_algorithm token_to_kv_pool_allocator
         tp_worker tree_cache""",
@@ -121,6 +123,7 @@ ATTRIBUTES = {
     f"{_CACHE}.kv_cache_configurator:KVCacheConfigurator": """
         _handle_max_mamba_cache mambaish_config model_config server_args""",
     f"{_SRT}.runtime_context:": "get_device get_parallel get_schedule",
-    f"{_SRT}.distributed.parallel_state_wrapper:ParallelState": "tp_rank<1",
+    f"{_SRT}.distributed.parallel_state_wrapper:ParallelState": """
+        attn_dp_size<1 dp_rank<1 tp_rank<1 tp_size<1""",
     f"{_SRT}.distributed.bootstrap:init_parallel_runtime": "device>=1",
 }

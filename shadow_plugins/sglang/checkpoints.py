@@ -43,8 +43,9 @@ class _Answer:
 
 class Checkpoints:
     def __init__(self, scheduler: Any, pools: Pools, states: Pool) -> None:
-        self._scheduler, self._tree = scheduler, scheduler.tree_cache
-        self._pools, self._states = pools, states
+        self._tree, self._pools, self._states = scheduler.tree_cache, pools, states
+        is_apart = versions.is_overlapped(scheduler)
+        self._model_stream = scheduler.forward_stream_ctx if is_apart else nullcontext()
         chunk = versions.state_component(self._tree).mamba_cache_chunk_size
         self._every = math.lcm(EVERY, chunk, pools.page)
         self._numbers = states.on_device(np.arange(states.units))[:, None]
@@ -123,9 +124,9 @@ class Checkpoints:
         import torch
 
         if answers:
-            slots, scheduler = [answer.slots[-1] for answer in answers], self._scheduler
+            slots = [answer.slots[-1] for answer in answers]
             self._pools.claim(np.array(slots) + self._states.first)
-            with scheduler.forward_stream_ctx if scheduler.enable_overlap else nullcontext():
+            with self._model_stream:
                 sources = torch.stack([answer.state for answer in answers])
                 targets = torch.cat([self._numbers[slot] for slot in slots])
                 self._tree.req_to_token_pool.mamba_pool.copy_from(sources, targets)

@@ -23,7 +23,7 @@ _SWITCHES = """
     enable_kv_cache_sharding enable_dsa_cache_layer_split elastic_ep_backend ep_join_mode
 """
 _COUNTS = """
-    dp_size data_parallel_size attn_dp_size moe_dp_size pp_size pipeline_parallel_size
+    moe_dp_size pp_size pipeline_parallel_size
     attn_cp_size dcp_size dwdp_size dense_dwdp_size shared_experts_dwdp_size
     nnodes tokenizer_worker_num detokenizer_worker_num
 """

@@ -32,6 +32,7 @@ def table() -> list[Hook]:
     from shadow_plugins.sglang import (
         gathering,
         pools,
+        replicas,
         resume,
         scheduler,
         server,
@@ -70,10 +71,28 @@ def table() -> list[Hook]:
         Hook(f"{_MANAGER}._send_one_request", streams.send_one, ("self", "tokenized_obj")),
         Hook(f"{_MANAGER}._send_batch_request", streams.send_batch, fires=False),
         Hook(f"{_MANAGER}._handle_batch_output", streams.note_unstreamed, ("self", "recv_obj")),
+        # The controller of data-parallel replicas.
+        Hook(
+            "multiprocessing.process:BaseProcess.__init__",
+            replicas.make_process,
+            applies=versions.before_1_0,
+        ),
+        Hook(
+            "sglang.srt.managers.data_parallel_controller:sock_recv",
+            replicas.await_request,
+            fires=False,
+            applies=versions.before_1_0,
+        ),
         # The scheduler.
         Hook(f"{_SCHEDULER}.__init__", scheduler.start),
         Hook(f"{_SCHEDULER}.run_event_loop", scheduler.run_loop),
         Hook(f"{_RECEIVER}._pull_raw_reqs", gathering.pull),
+        Hook(
+            f"{_RECEIVER}._split_work_and_control_reqs",
+            replicas.keep_notice_in_replica,
+            ("self", "recv_reqs"),
+            fires=False,
+        ),
         Hook(
             f"{_RECEIVER}._broadcast_reqs_across_ranks",
             scheduler.share_requests,

@@ -1,7 +1,7 @@
 """Acting on every rank at once.
 
-SGLang runs a whole scheduler on each rank, and counts on all of them to do the same. So only the
-first, the *leader*, takes the keeper's orders and has the journal. The others do what it calls.
+SGLang runs a whole scheduler on each rank, and counts on all of a replica's to do the same. So only
+the first, the *leader*, takes the keeper's orders and has the journal. The others do what it calls.
 """
 
 import functools
@@ -18,25 +18,32 @@ _LONGEST_SILENCE = 600.0
 
 
 class Ranks:
-    def __init__(self) -> None:
-        """Every rank must make it at the same point of its start."""
+    def __init__(self, members: range | None = None) -> None:
+        """Every rank, a member or not, must make it at the same point of its start."""
         import torch.distributed
 
         self._torch = torch.distributed
-        self._count = self._torch.get_world_size() if self._torch.is_initialized() else 1
-        self.is_leader = self._count == 1 or self._torch.get_rank() == 0
-        if self._count > 1:
-            self._group = self._torch.new_group(backend="gloo", timeout=_PATIENCE)
+        is_alone = not self._torch.is_initialized()
+        members = members or range(1 if is_alone else self._torch.get_world_size())
+        own = 0 if is_alone else self._torch.get_rank()
+        self.count, self._leader = len(members), members[0]
+        self.is_member, self.is_leader = own in members, own == self._leader
+        if self.count > 1:
+            self._group = self._torch.new_group([*members], backend="gloo", timeout=_PATIENCE)
         self._offered: list[Callable[..., Any]] = []
         self._called_at = time.monotonic()
         self._greet = self.offer(lambda: None)
 
     def gather(self, value: R) -> list[R]:
         """Each rank's value. It returns once all have called it."""
-        values = [value] * self._count
-        if self._count > 1:
+        values = [value] * self.count
+        if self.count > 1:
             self._torch.all_gather_object(values, value, self._group)
         return values
+
+    def arrive(self) -> Callable[[], bool]:
+        """Returns what says whether all have called this."""
+        return self._torch.barrier(self._group, async_op=True).is_completed  # type: ignore[no-any-return]
 
     def offer(self, function: Callable[P, R]) -> Callable[P, list[R]]:
         """What the leader calls, in a `meeting`, to run this on every rank. All offer alike."""
@@ -67,11 +74,20 @@ class Ranks:
 
     def _announce(self, message: Any) -> Any:
         box = [message]
-        if self._count > 1:
-            self._torch.broadcast_object_list(box, 0, self._group)
+        if self.count > 1:
+            self._torch.broadcast_object_list(box, self._leader, self._group)
         return box[0]
 
 
 @functools.cache
 def connect() -> Ranks:
+    """All ranks that compute together."""
     return Ranks()
+
+
+def of_replica(size: int) -> Ranks:
+    """Those that share this rank's cache, which are `size` in a row."""
+    if size == (count := connect().count):
+        return connect()
+    replicas = [Ranks(range(first, first + size)) for first in range(0, count, size)]
+    return next(replica for replica in replicas if replica.is_member)

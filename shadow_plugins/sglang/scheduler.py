@@ -9,7 +9,7 @@ from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.kept_cache import KeptCache
 from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
 from shadow_core.in_engine.parking import Parking
-from shadow_plugins.sglang import gathering, keepable, ranks, resume, versions, worker
+from shadow_plugins.sglang import gathering, keepable, ranks, replicas, resume, versions, worker
 from shadow_plugins.sglang.cache import PageCache
 from shadow_plugins.sglang.lockstep import AllCaches, AllChecksums, Notice
 from shadow_plugins.sglang.pools import PoolChecksums
@@ -18,6 +18,8 @@ _cache: PageCache
 _sums: PoolChecksums
 _all_caches: AllCaches
 _all_sums: AllChecksums
+_ranks: ranks.Ranks  # of this replica
+_coupling: replicas.Coupling | None = None
 _parking: Parking | None = None  # the leader's
 _ordered = threading.Event()  # the keeper has given the leader an order
 _meeting_is_due = False
@@ -29,11 +31,15 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
 
 
 def run_loop(original: Original, scheduler: Any) -> None:
-    global _cache, _sums, _all_caches, _all_sums, _parking
+    global _cache, _sums, _all_caches, _all_sums, _ranks, _coupling, _parking
     from sglang.srt.managers.io_struct import FreezeGCReq
 
-    link, everyone = keeper_link.connect(), ranks.connect()
+    link = keeper_link.connect()
     with link.guard():
+        _ranks = ranks.of_replica(worker.replica_size)
+        if _ranks is not ranks.connect():
+            _coupling, link.heartbeat.is_coupled = replicas.Coupling(_ranks.count), True
+            link.before_parking(_coupling.has_parked_for_good)
         if not worker.rank.kv.size:
             raise ShadowError("SGLang made its KV cache in a way that our hooks do not cover")
         worker.rank.defer_kv(reason := keepable.why_not(scheduler, worker.pools, worker.states))
@@ -43,14 +49,14 @@ def run_loop(original: Original, scheduler: Any) -> None:
         resume.overlapped = versions.before_1_0() and scheduler.enable_overlap
         # This reaches the detokeniser, which runs no code of ours and would stall a takeover.
         scheduler.handle_freeze_gc(FreezeGCReq())
-        _cache = PageCache(scheduler, everyone)
+        _cache = PageCache(scheduler, _ranks)
         if is_kept := link.kv == "shared" and reason is None:
             _cache.watch()
             link.before_parking(_cache.check_hooks)
         _sums = PoolChecksums(worker.watch_kv(_cache.pools) if is_kept else [])
-        _all_caches, _all_sums = AllCaches(everyone, _cache), AllChecksums(everyone, _sums)
-        if everyone.is_leader:
-            kept = KeptCache(link, _all_caches, _all_sums)
+        _all_caches, _all_sums = AllCaches(_ranks, _cache), AllChecksums(_ranks, _sums)
+        if _ranks.is_leader:
+            kept = KeptCache(link, _all_caches, _all_sums, worker.rank.replica)
             _parking = Parking(link, kept, _ordered.set, worker.rank.on_gpu, _await_order)
             link.on_tick = lambda: None  # the loop turns at least once a second by itself
         else:
@@ -61,7 +67,7 @@ def run_loop(original: Original, scheduler: Any) -> None:
 def _await_order(seconds: float) -> None:
     _ordered.wait(seconds)
     _ordered.clear()
-    ranks.connect().keep_waiting()
+    _ranks.keep_waiting()
 
 
 def share_requests(original: Original, receiver: Any, requests: Any, *args: Any) -> Any:
@@ -69,7 +75,10 @@ def share_requests(original: Original, receiver: Any, requests: Any, *args: Any)
     global _meeting_is_due
     if _parking:
         _cache.publish()
-        notice = Notice(_all_sums.take_unsummed(), _ordered.is_set())
+        is_due = _ordered.is_set()
+        if _coupling and _coupling.may_park:
+            is_due = _coupling.all_agree(_parking.has_orders and _cache.is_idle())
+        notice = Notice(_all_sums.take_unsummed(), is_due)
         if notice.calls_meeting:
             _ordered.clear()
         if notice.calls_meeting or len(notice.unsummed):
@@ -91,12 +100,14 @@ def take_requests(original: Original, scheduler: Any, requests: Any) -> Any:
         _parking.pace.allow()
     if _meeting_is_due:
         _meeting_is_due = False
-        ranks.connect().meeting(_obey)
+        _ranks.meeting(_obey)
     return result
 
 
 def _obey() -> None:
     if _parking and _parking.turn():
+        if _coupling:
+            _coupling.wait_for_others(_parking.turn)
         _all_caches.settle()
         gathering.expect_requests()
 

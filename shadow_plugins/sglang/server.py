@@ -7,6 +7,7 @@ from shadow_core.in_engine import hub, identity, keeper_link, metrics, snapshot
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import frontend
 from shadow_core.in_engine.streams.routes import USUAL, Answers, Change, Routes, Stored
+from shadow_plugins.sglang import replicas
 
 _REFUSED = """
     /update_weights_from_disk /update_weights_from_tensor /update_weights_from_distributed
@@ -43,6 +44,7 @@ def read_options(original: Original, cls: Any, args: argparse.Namespace) -> Any:
         identity.check(link, identity.describe(options, snapshot.named_files(args), folders))
         if args.enable_trace:
             frontend.refuse_standbys("tracing")
+        replicas.take_own_ports(args)
         metrics.keep_apart(needed=args.enable_metrics)
         link.before_parking(metrics.forget)
         # The public address and its TLS are the gateway's, and the keeper does the warm-up.

@@ -121,6 +121,8 @@ class Call:
         if sequence.prompt not in (None, prompt):
             raise CannotContinue
         sequence.prompt = prompt
+        if (replica := sequence.meta.get("dp_rank")) is not None:  # it has the cache
+            tokenized.routed_dp_rank = replica
         if sequence.tokens:
             params = tokenized.sampling_params = copy.copy(params)
             if sequence.meta.get("finish_reason"):
@@ -205,5 +207,7 @@ async def note_unstreamed(original: Original, manager: Any, received: Any) -> No
         state = manager.rid_to_state.get(rid)
         if state and not state.finished and (new := state.output_ids[len(sequence.tokens) :]):
             step = {"index": sequence.index, "tokens": list(new), "prompt": sequence.prompt}
+            if received.dp_ranks and not sequence.meta:
+                step["meta"] = {"dp_rank": received.dp_ranks[received.rids.index(rid)]}
             sequence.apply(step)
             call.record.record(call.number, [step])

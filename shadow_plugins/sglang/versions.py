@@ -49,10 +49,21 @@ def tokenized(tokenize: Original, tokens: list[int]) -> tuple[Any, ...]:
     return (tokens, None, None) if masked else (tokens, None)
 
 
-def rank_of(runner_arguments: dict[str, Any]) -> int:
+def place_of(runner_arguments: dict[str, Any]) -> tuple[int, int, int]:
+    """A rank's number in the whole engine, its replica, and the count of a replica's ranks."""
     from sglang.srt.runtime_context import get_parallel
 
-    return int((runner_arguments.get("ps") or get_parallel()).tp_rank)
+    own = runner_arguments.get("ps") or get_parallel()
+    size = own.tp_size // own.attn_dp_size
+    number = own.tp_rank + (own.dp_rank or 0) * own.tp_size * (own.attn_dp_size == 1)
+    return number, number // size, size
+
+
+def is_overlapped(scheduler: Any) -> bool:
+    """Whether the model runs on a stream of its own, a step ahead of its results."""
+    from sglang.srt.runtime_context import get_schedule
+
+    return bool(scheduler.enable_overlap if before_1_0() else get_schedule().launches_before_result)
 
 
 def can_keep(tree: Any) -> bool:

@@ -125,6 +125,31 @@ def test_recurrent_state_is_kept_with_the_answer_so_far(serve, venv):
     assert (worker.last_failover()["cache"], worker.status()["dropped_blocks"]) == ("kept", 0)
 
 
+@pytest.mark.parametrize(
+    ("venv", "flags"),
+    [("sglang", ["--tp-size", 2, "--enable-dp-attention"]), ("sglang-newest", [])],
+    ids=["sglang-coupled", "sglang-newest-apart"],
+)
+def test_each_stream_goes_back_to_the_replica_with_its_cache(serve, venv, flags):
+    worker = start(serve, venv, "experts", "--dp-size", 2, *flags)
+    active, prompts = worker.armed(), [prompt_of(length) for length in LENGTHS[:2]]
+    whole = [logprobs(answer(worker, prompt, cache_salt="whole")) for prompt in prompts]
+
+    def hits(prompt):
+        replies = (worker.complete(prompt, 1, routed_dp_rank=replica) for replica in (0, 1))
+        return [cached_tokens(reply) for reply in replies]
+
+    with worker.slowed():
+        # Replicas take turns. After the death the shorter comes first, and would get the other.
+        cuts = [answer(worker, prompt).after(2) for prompt in reversed(prompts)]
+        worker.kill(lambda engine: rank(engine, 1))
+    for cut, unbroken in zip(cuts, whole[::-1], strict=True):
+        assert logprobs(cut) == pytest.approx(unbroken, abs=1e-3)
+    assert len(active["device_pids"]) == worker.metrics()[CONTINUED] == 2
+    assert (worker.last_failover()["cache"], worker.status()["dropped_blocks"]) == ("kept", 0)
+    assert [hits(prompt) for prompt in prompts] == [[0, 99], [199, 0]]
+
+
 def eagle_in(folder):
     """The tiny model's first layer, as a drafter for it."""
     prefix, weights = "model.layers.0.", load_file(tiny_model.PATH / "model.safetensors")

@@ -16,6 +16,7 @@ from shadow_core.in_engine.hooks import Hook, Hooks
 from shadow_plugins.sglang import versions
 from tests.plugins.sglang_cpu import drafting
 
+_GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
 _NATIVE = "sglang.srt.layers.attention.torch_native_backend:TorchNativeAttnBackend"
 
 
@@ -71,6 +72,17 @@ def _convolve_tokens(_, inputs, states, weight, bias, activation, conv_state_ind
     return torch.stack([_convolve(token, states[n], weight, bias)[:, 0] for token, n in pairs])
 
 
+def _copy_rows(_, target, source, dimension, start, count, starts_in_source):
+    """A replica's rows, to or from those of all replicas."""
+    start, count = int(start), int(count)
+    if starts_in_source:
+        count = min(count, len(target))
+        target[:count] = source[start : start + count]
+    else:
+        count = min(count, len(source))
+        target[start : start + count] = source[:count]
+
+
 def _run_batch(original, scheduler, *args, **kwargs):
     if (order := Path(os.environ["BRAKES"], f"damage-{os.getpid()}")).exists():
         allocator = scheduler.token_to_kv_pool_allocator
@@ -96,9 +108,18 @@ def register():
         "sglang.srt.managers.scheduler:Scheduler.run_batch": _run_batch,
         f"{_NATIVE}._run_sdpa_forward_extend": _attend,
         f"{_NATIVE}._run_sdpa_forward_decode": _attend,
+        f"{_NATIVE}.get_cuda_graph_seq_len_fill_value": lambda *_: 1,
         "sglang.srt.layers.moe.fused_moe_native:moe_forward_native": _mix_experts,
         "sglang.srt.layers.moe.token_dispatcher.standard:get_device": lambda *_: "cpu",
         "sglang.srt.models.lfm2:causal_conv1d_fn": _convolve_prompts,
         "sglang.srt.models.lfm2:causal_conv1d_update": _convolve_tokens,
     }
+    if versions.before_1_0():
+        wrappers |= {
+            "sglang.srt.layers.dp_attention:memcpy_triton": _copy_rows,
+            f"{_GROUP}.all_gather_into_tensor": lambda _, g, *args: g._all_gather_into_tensor(
+                *args
+            ),
+            f"{_GROUP}.reduce_scatter_tensor": lambda _, g, *args: g._reduce_scatter_tensor(*args),
+        }
     Hooks("sglang", [], [Hook(*pair) for pair in wrappers.items()]).install()

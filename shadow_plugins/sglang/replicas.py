@@ -1,0 +1,73 @@
+"""Data parallelism: each replica has schedulers and a cache of its own.
+
+With `--enable-dp-attention` they are *coupled*: each pass of one's loop waits for all the others.
+"""
+
+import argparse
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from shadow_core.base import ports
+from shadow_core.in_engine.hooks import Original
+from shadow_plugins.sglang import ranks
+from shadow_plugins.sglang.lockstep import Notice
+
+_IDLE_POLL_MS = 500
+
+
+def take_own_ports(args: argparse.Namespace) -> None:
+    """Coupled replicas talk on ports that SGLang derives from the public one."""
+    if args.enable_dp_attention or (vars(args).get("attn_dp_size") or 1) > 1:
+        args.dist_init_addr = f"127.0.0.1:{ports.claim()}"
+
+
+def make_process(original: Original, process: Any, *args: Any, **kwargs: Any) -> None:
+    """0.5 loads no plugin in the process that hands requests to the replicas."""
+    if getattr(kwargs.get("target"), "__name__", "") == "run_data_parallel_controller_process":
+        kwargs["target"] = functools.partial(_with_plugins, kwargs["target"])
+    original(process, *args, **kwargs)
+
+
+def _with_plugins(run: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    run(*args, **kwargs)
+
+
+def await_request(original: Original, sock: Any, *args: Any, **kwargs: Any) -> Any:
+    """In 0.5 that process would spin, in a parked engine too."""
+    sock.poll(_IDLE_POLL_MS)
+    return original(sock, *args, **kwargs)
+
+
+def keep_notice_in_replica(original: Original, receiver: Any, requests: Any) -> Any:
+    """What SGLang does not know as a replica's own work, it takes from the first replica."""
+    if not (requests and isinstance(requests[0], Notice)):
+        return original(receiver, requests)
+    work, control = original(receiver, requests[1:])
+    return [requests[0], *work], control
+
+
+class Coupling:
+    """A parked replica holds up the others, which could then take no order. So all park at once."""
+
+    def __init__(self, size: int) -> None:
+        """Every rank makes it, and only leaders use it. `size` is a replica's count of ranks."""
+        self._leaders = ranks.Ranks(range(0, ranks.connect().count, size))
+        self.may_park = True
+
+    def all_agree(self, is_ready: bool) -> bool:
+        return all(self._leaders.gather(is_ready))
+
+    def has_parked_for_good(self) -> None:
+        self.may_park = False
+
+    def wait_for_others(self, obey: Callable[[], object]) -> None:
+        """One that lost its journal stays parked, until every replica has been told to go cold."""
+        have_come = self._leaders.arrive()
+        while not have_come():
+            obey()
+            time.sleep(0.001)
