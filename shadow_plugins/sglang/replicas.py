@@ -1,6 +1,6 @@
 """Data parallelism: each replica has schedulers and a cache of its own.
 
-With `--enable-dp-attention` they are *coupled*: each pass of one's loop waits for all the others.
+With DP attention they are *coupled*: each pass of one's loop waits for all the others.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from typing import Any
 
 from shadow_core.base import ports
 from shadow_core.in_engine.hooks import Original
-from shadow_plugins.sglang import ranks
+from shadow_plugins.sglang import ranks, versions
 from shadow_plugins.sglang.lockstep import Notice
 
 _IDLE_POLL_MS = 500
@@ -19,7 +19,7 @@ _IDLE_POLL_MS = 500
 
 def take_own_ports(args: argparse.Namespace) -> None:
     """Coupled replicas talk on ports that SGLang derives from the public one."""
-    if args.enable_dp_attention or (vars(args).get("attn_dp_size") or 1) > 1:
+    if versions.couples_replicas(args):
         args.dist_init_addr = f"127.0.0.1:{ports.claim()}"
 
 

@@ -49,6 +49,10 @@ def tokenized(tokenize: Original, tokens: list[int]) -> tuple[Any, ...]:
     return (tokens, None, None) if masked else (tokens, None)
 
 
+def couples_replicas(args: argparse.Namespace) -> bool:
+    return bool(args.enable_dp_attention if before_1_0() else args.attn_dp_size > 1)
+
+
 def place_of(runner_arguments: dict[str, Any]) -> tuple[int, int, int]:
     """A rank's number in the whole engine, its replica, and the count of a replica's ranks."""
     from sglang.srt.runtime_context import get_parallel

@@ -83,6 +83,10 @@ def _copy_rows(_, target, source, dimension, start, count, starts_in_source):
         target[start : start + count] = source[:count]
 
 
+def _unpinned(original, *args, pin_memory=False, **kwargs):
+    return original(*args, **kwargs)
+
+
 def _run_batch(original, scheduler, *args, **kwargs):
     if (order := Path(os.environ["BRAKES"], f"damage-{os.getpid()}")).exists():
         allocator = scheduler.token_to_kv_pool_allocator
@@ -116,6 +120,7 @@ def register():
     }
     if versions.before_1_0():
         wrappers |= {
+            "torch:tensor": _unpinned,
             "sglang.srt.layers.dp_attention:memcpy_triton": _copy_rows,
             f"{_GROUP}.all_gather_into_tensor": lambda _, g, *args: g._all_gather_into_tensor(
                 *args
