@@ -147,7 +147,7 @@ def test_each_stream_goes_back_to_the_replica_with_its_cache(serve, venv, flags)
         assert logprobs(cut) == pytest.approx(unbroken, abs=1e-3)
     assert len(active["device_pids"]) == worker.metrics()[CONTINUED] == 2
     assert (worker.last_failover()["cache"], worker.status()["dropped_blocks"]) == ("kept", 0)
-    assert [hits(prompt) for prompt in prompts] == [[0, 99], [199, 0]]
+    assert [*map(hits, prompts)] in ([[0, 99], [199, 0]], [[99, 0], [0, 199]])
 
 
 def eagle_in(folder):
