@@ -66,8 +66,12 @@ def _working_memory(configurator: Any) -> int:
     chunk, longest, requests, ranks = versions.resolved(configurator.server_args, names).values()
     model = configurator.model_config
     sizes = model.hf_text_config.to_dict()
-    experts = (sizes.get("moe_intermediate_size") or 0) * (sizes.get("num_experts_per_tok") or 1)
-    widest = max(int(np.max(sizes.get("intermediate_size") or 4 * model.hidden_size)), experts)
+
+    def most(key: str, otherwise: int) -> int:  # some models have a value for each layer
+        return int(np.max(sizes.get(key) or otherwise))
+
+    experts = most("moe_intermediate_size", 0) * most("num_experts_per_tok", 1)
+    widest = max(most("intermediate_size", 4 * model.hidden_size), experts)
     tokens = chunk if chunk and chunk > 0 else longest
     table = 4 * (requests or MOST_REQUESTS) * model.context_len
     return int(2 * tokens * (8 * model.hidden_size + 4 * widest // ranks) + table)
