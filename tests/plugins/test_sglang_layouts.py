@@ -109,15 +109,16 @@ def test_recurrent_state_is_kept_with_the_answer_so_far(serve, venv):
     worker.armed()
     earlier = [prompt_of(length) for length in LENGTHS]
     for prompt in earlier:
-        ask(worker, prompt)
-    calm = [ask(worker, [*prompt, 500])[1] for prompt in earlier]
+        worker.complete(prompt, 1)  # 1.0 keeps only the state at an answer's end
+    hits, calm = zip(*(ask(worker, [*prompt, 500]) for prompt in earlier), strict=True)
+    assert hits == LENGTHS
     whole = answer(worker, prompt := prompt_of(EVERY - 4), cache_salt="whole").finished()
     with worker.slowed():
         cut = answer(worker, prompt, return_token_ids=True).after(10)
         worker.kill()
     assert logprobs(cut) == pytest.approx(logprobs(whole), abs=1e-3) and cut.text() == whole.text()
     after = [ask(worker, [*each, 500]) for each in earlier]
-    assert [hits for hits, _ in after] == [*LENGTHS] and worker.metrics()[CONTINUED] == 1
+    assert [kept for kept, _ in after] == [*hits] and worker.metrics()[CONTINUED] == 1
     assert np.allclose([values for _, values in after], calm, atol=1e-3)
     # The dead engine copied this state, so the stream did not go back to its prompt.
     tokens = [id for event in cut.events for id in event["choices"][0]["token_ids"]]
