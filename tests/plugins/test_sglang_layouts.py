@@ -51,7 +51,8 @@ def rank(engine, number):
 
 def start(serve, venv, family, *flags):
     command = setups.sglang(families.written(family), venv)
-    env = {"SGLANG_MAMBA_CONV_DTYPE": "float32"} | (TWO_RANKS if "--tp-size" in flags else {})
+    env = {"SGLANG_MAMBA_CONV_DTYPE": "float32"}
+    env |= TWO_RANKS if {"--tp-size", "--dp-size"} & {*flags} else {}
     return serve(*command, *flags, env=env, plugins=["sglang_cpu"])
 
 
