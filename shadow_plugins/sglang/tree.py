@@ -4,6 +4,8 @@ Each prefix holds a lock on its path. A prefix that changes is unlocked, evicted
 so that a growing answer stays one node.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,10 +50,22 @@ class ParkedTree:
                 self._users[planted.pages] -= 1
         self._pools.drop_free_lists()
         self._tree.evict(EvictParams(num_tokens=self._tree.evictable_size()))
-        for leaf in leaves:
-            if leaf not in self._planted:
-                self._planted[leaf] = planted = self._plant(self._followed.prefix_to(leaf))
-                self._users[planted.pages] += 1
+        with self._any_number_of_states():
+            for leaf in leaves:
+                if leaf not in self._planted:
+                    self._planted[leaf] = planted = self._plant(self._followed.prefix_to(leaf))
+                    self._users[planted.pages] += 1
+
+    @contextmanager
+    def _any_number_of_states(self) -> Iterator[None]:
+        """1.0 keeps one on a path, but a stream may need the one before its last."""
+        if self._pools.states is None:
+            yield
+            return
+        states = versions.state_component(self._tree)
+        most, states.mamba_max_states_per_path = states.mamba_max_states_per_path, -1
+        yield
+        states.mamba_max_states_per_path = most
 
     def _runs(self, prefix: Prefix) -> list[list[int]]:
         """The ranges of its pages that every layer has, or that a recurrent state ends.
