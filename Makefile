@@ -22,7 +22,7 @@ dist: $(DEV)
 	UV_SYSTEM_CERTS=1 $(BIN)/uv build -q --python .venvs/dev
 
 test:
-	$(SIDE_BY_SIDE) --jobs=4 $(TEST)
+	$(SIDE_BY_SIDE) --jobs $(TEST)
 
 test-keeper test-supervisor: test-%: $(call installed,routers)
 	$(BIN)/pytest -m 'not extended' tests/$*

@@ -28,18 +28,21 @@ class Pool:
     def __init__(self, allocator: Any, first: int, has_states: bool = False) -> None:
         self.allocator, self.first = allocator, first
         self.page: int = 1 if has_states else allocator.page_size
-        self._free_list = "free_slots" if has_states else "free_pages"
+        self._has_states = has_states
         self.units: int = allocator.size // self.page + 1
         self.ahead = 0  # pages at the front of the free list that are claimed already
         self.quarantine: Any = ()
 
     @property
     def free(self) -> Any:
-        return getattr(self.allocator, self._free_list)
+        return self.allocator.free_slots if self._has_states else self.allocator.free_pages
 
     @free.setter
     def free(self, pages: Any) -> None:
-        setattr(self.allocator, self._free_list, pages)
+        if self._has_states:
+            self.allocator.free_slots = pages
+        else:
+            self.allocator.free_pages = pages
 
     def pages_among(self, units: Units) -> Units:
         return units[(units >= self.first) & (units < self.first + self.units)] - self.first

@@ -95,7 +95,11 @@ def test_without_the_key_nothing_changes(spawn, tmp_path, config):
     [
         ("tensor_parallel_size: 2", "tensor_parallel_size above 1 cannot be used"),
         ("skip_estimation: true", "_cal_max_memory never fired"),
-        ("encoder: true", "_cal_max_memory never fired in tensorrt_llm 0+standin"),
+        pytest.param(
+            "encoder: true",
+            "_cal_max_memory never fired in tensorrt_llm 0+standin",
+            marks=pytest.mark.extended,
+        ),
         ("misspelt: 1", "unknown arguments: {'misspelt'}"),
     ],
 )
