@@ -97,8 +97,7 @@ ATTRIBUTES = {
     f"{_CACHE}.memory_pool:MambaPool.State": "conv replayssm_g temporal",
     f"{_CACHE}.memory_pool:MambaPool.__init__": "cache_params envelope_layout",
     f"{_CACHE}.unified_cache.components.mamba_component:MambaComponent"
-    f"|{_CACHE}.unified_cache.components.mamba:MambaComponent": """
-        mamba_cache_chunk_size mamba_max_states_per_path""",
+    f"|{_CACHE}.unified_cache.components.mamba:MambaComponent": "mamba_cache_chunk_size",
     f"{_SRT}.configs.mamba_utils:BaseLinearStateParams": "mamba_cache_per_req",
     f"{_SRT}.configs.mamba_utils:Mamba2CacheParams": "shape",
     f"{_SRT}.configs.mamba_utils:Mamba2StateShape": "conv temporal",

@@ -4,8 +4,6 @@ Each prefix holds a lock on its path. A prefix that changes is unlocked, evicted
 so that a growing answer stays one node.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +15,7 @@ from shadow_plugins.sglang.pools import Pools
 
 
 class _Planted(NamedTuple):
-    lock: tuple[Any, Any] | None  # a node, and what unlocks it
+    locks: list[tuple[Any, Any]]  # each a node, and what unlocks it
     pages: Units  # on its path in the tree
     own: Units  # in the journal
     is_borrowed: bool  # some on its path are another prefix's, which hold the same tokens
@@ -50,22 +48,10 @@ class ParkedTree:
                 self._users[planted.pages] -= 1
         self._pools.drop_free_lists()
         self._tree.evict(EvictParams(num_tokens=self._tree.evictable_size()))
-        with self._any_number_of_states():
-            for leaf in leaves:
-                if leaf not in self._planted:
-                    self._planted[leaf] = planted = self._plant(self._followed.prefix_to(leaf))
-                    self._users[planted.pages] += 1
-
-    @contextmanager
-    def _any_number_of_states(self) -> Iterator[None]:
-        """1.0 keeps one on a path, but a stream may need the one before its last."""
-        if self._pools.states is None:
-            yield
-            return
-        states = versions.state_component(self._tree)
-        most, states.mamba_max_states_per_path = states.mamba_max_states_per_path, -1
-        yield
-        states.mamba_max_states_per_path = most
+        for leaf in leaves:
+            if leaf not in self._planted:
+                self._planted[leaf] = planted = self._plant(self._followed.prefix_to(leaf))
+                self._users[planted.pages] += 1
 
     def _runs(self, prefix: Prefix) -> list[list[int]]:
         """The ranges of its pages that every layer has, or that a recurrent state ends.
@@ -81,12 +67,12 @@ class ParkedTree:
 
     def _plant(self, prefix: Prefix) -> _Planted:
         if not (runs := self._runs(prefix)):
-            return _Planted(None, prefix.slots[:0], prefix.slots, False)
+            return _Planted([], prefix.slots[:0], prefix.slots, False)
         page, pages = self._pools.page, prefix.slots[: runs[-1][1]]
         unused = self._users[pages] == 0
         self._pools.pair(pages[unused], prefix.peers[: len(pages)][unused])
         value, is_bigram = self._pools.slots_in(pages), prefix.tokens.shape[1] > page
-        is_shared, with_states = False, []
+        is_shared, with_states, locks = False, [], []
         for start, end in runs:
             tokens = np.append(prefix.tokens[:end, :page], prefix.tokens[end - 1, page:])
             key = keys.radix_key(prefix.key, tokens, is_bigram)
@@ -94,18 +80,21 @@ class ParkedTree:
             result = versions.insert(self._tree, key, value[: end * page], start * page, state)
             with_states += [end - 1] * (state is not None and not result.mamba_exist)
             is_shared |= result.prefix_len > 0
-        node, found = result.last_device_node, pages
+            # 1.0 drops a path's earlier states unless they are locked, but a stream may need one.
+            if state is not None or end == len(pages):
+                node = result.last_device_node
+                locks.append((node, self._tree.inc_lock_ref(node).to_dec_params()))
+        found = pages
         if is_shared:
             found = versions.path_to(self._tree, node, key)[::page].cpu().numpy() // page
             spare = pages[unused & (found != pages)]
             self._pools.pair(spare, np.zeros_like(spare))
         self._under[prefix.peers[with_states]] = found[with_states]
-        lock = node, self._tree.inc_lock_ref(node).to_dec_params()
-        return _Planted(lock, found, prefix.slots, not np.array_equal(found, pages))
+        return _Planted(locks, found, prefix.slots, not np.array_equal(found, pages))
 
     def _unlock(self, planted: _Planted) -> None:
-        if planted.lock:
-            self._tree.dec_lock_ref(*planted.lock)
+        for lock in planted.locks:
+            self._tree.dec_lock_ref(*lock)
 
     def pages(self) -> int:
         return int(np.count_nonzero(self._users))
