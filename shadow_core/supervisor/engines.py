@@ -46,6 +46,7 @@ class Engines:
         self._obituaries: list[KeeperDied] = []
         self._numbers = itertools.count(1)
         self.failures, self.retry_at = 0, 0.0
+        self._failures_alone = 0  # one that fails beside an engine may only have lacked its memory
         self.own_error: str | None = None  # why we could not even begin the last start
 
     @property
@@ -57,7 +58,7 @@ class Engines:
         engine = self.running.get(state.id)
         if engine and state.role != "starting" and not engine.has_armed:
             engine.has_armed = self.has_served = True
-            self.failures, self.retry_at = 0, 0.0
+            self.failures, self._failures_alone, self.retry_at = 0, 0, 0.0
         if engine and state.role == "active" and not state.ended:
             self.edition = engine.edition
         if engine:
@@ -85,17 +86,19 @@ class Engines:
         if active := self.roster.with_role("active"):
             while self._obituaries:
                 self.roster.tell(active[-1].id, self._obituaries.pop())
-        elif self.failures >= MAX_FAILED_STARTS and not is_armed:
-            log.error("no engine is serving, and %d starts have failed", self.failures)
+        elif self._failures_alone >= MAX_FAILED_STARTS and not is_armed:
+            log.error("no engine is serving, and %d starts have failed", self._failures_alone)
             return EXIT_DIED
         elif self.retry_at > time.monotonic() + 1:
             self.retry_at = 0.0  # backing off only protects an engine that serves
         return None
 
     def back_off(self, what: str) -> None:
+        is_served = bool(self.roster.with_role("active"))
         self.failures += 1
+        self._failures_alone += not is_served
         doubled = FIRST_BACKOFF * 2 ** min(self.failures - 1, 16)
-        delay = min(doubled, MAX_BACKOFF if self.roster.with_role("active") else 1)
+        delay = min(doubled, MAX_BACKOFF if is_served else 1)
         self.retry_at = time.monotonic() + delay
         asyncio.get_running_loop().call_later(delay + 0.01, self._on_news)
         log.warning("%s; the next try is in %g s", what, delay)

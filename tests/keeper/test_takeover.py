@@ -190,6 +190,7 @@ def test_without_a_shadow_requests_are_held_and_then_refused(standin, tmp_path):
     assert "no shadow is armed" in cli("switchover", "--dir", worker.folder).stderr
     assert worker.complete("x")["choices"][0]["text"] == expected("x", 8)
 
+    (tmp_path / "quirk").write_text("gated")  # more failures would end the worker
     os.kill(worker.engine("active")["pid"], signal.SIGKILL)
     wait_for(lambda: not worker.engine("active"))
     refused = request(f"{worker.url}/v1/models")

@@ -92,6 +92,17 @@ def test_a_shadow_that_disagrees_is_not_armed(worker, tmp_path):
 
 
 @slow
+@pytest.mark.extended
+def test_only_starts_that_fail_with_no_engine_serving_end_the_worker(worker, tmp_path):
+    (tmp_path / "quirk").write_text("fail")
+    os.kill(worker.engine("shadow")["pid"], signal.SIGKILL)
+    wait_for(lambda: worker.status()["supervisor"]["failed_starts"] >= 3, timeout=90)
+    os.kill(worker.engine("active")["pid"], signal.SIGKILL)
+    assert worker.process.wait(180) == 1
+    assert worker.log.count("did not arm") >= 3 + 10
+
+
+@slow
 @pytest.mark.parametrize("role", [pytest.param("starting", marks=pytest.mark.extended), "shadow"])
 def test_a_shadow_that_loses_any_process_is_replaced(worker, role):
     active = worker.engine("active")
