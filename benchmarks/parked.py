@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.server import Server
 from shadow_core.base.folder import Folder
-from shadow_core.cli import status
+from shadow_core.monitoring import overview
 
 Result = dict[str, Any]
 
@@ -36,7 +36,7 @@ def by_process() -> dict[str, float]:
 
 async def healthy(folder: Folder) -> Result:
     """The worker's status. It would retry a shadow that cannot start for ever, but we must not."""
-    state = await status.gather(folder)
+    state = await overview.gather(folder)
     if (supervisor := state["supervisor"]) and supervisor["failed_starts"]:
         raise SystemExit(f"a shadow failed to start: {supervisor['last_error']}")
     return state
@@ -65,7 +65,7 @@ async def spare_is_ready(server: Server, folder: Folder) -> None:
 
 async def parked_cpu(folder: Folder, seconds: float) -> dict[str, float]:
     """Percent of a core over all of the shadow's processes, by the names of their threads."""
-    (shadow,) = (e for e in (await status.gather(folder))["engines"] if e["role"] == "shadow")
+    (shadow,) = (e for e in (await overview.gather(folder))["engines"] if e["role"] == "shadow")
 
     def used() -> Counter[str]:
         nanoseconds: Counter[str] = Counter()

@@ -37,6 +37,7 @@ from benchmarks.server import Server
 from shadow_core.base.folder import Folder
 from shadow_core.cli import status
 from shadow_core.cli.load import Stream
+from shadow_core.monitoring import overview
 
 COUNTS = ("failovers", "dropped_blocks")
 FAULTS = ("raise", "assert", "segfault", "spin", "flip-raise", "fill-raise", "request")
@@ -160,7 +161,7 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
     await server.up()
     await armed(server, folder)
     await spare_is_ready(server, folder)
-    result["status"] = await status.gather(folder)
+    result["status"] = await overview.gather(folder)
     if args.rounds:
         result["parked_cpu_idle"] = await parked_cpu(folder, 10)
         busy = asyncio.create_task(parked_cpu(folder, 10))
@@ -187,7 +188,9 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
             result["errors"] += [stream.error for stream in streams if stream.error]
     await asyncio.sleep(0.5)
     result["greedy"] = await server.greedy()
-    result |= {key: value for key, value in (await status.gather(folder)).items() if key in COUNTS}
+    result |= {
+        key: value for key, value in (await overview.gather(folder)).items() if key in COUNTS
+    }
     await server.stop()
     result["gpu_gib_left"] = gpu_gib()
     yield "greedy"

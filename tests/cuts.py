@@ -18,7 +18,7 @@ def ask_directly(worker, engine, path, body=None, api_key=None, notes=b""):
         try:
             return await client.fetch(json_request(path, data, api_key), data or b"", notes)
         finally:
-            client.tunnel.close()
+            client.close()
 
     return asyncio.run(ask())
 
@@ -41,10 +41,10 @@ async def as_a_standby(client, head, data, parts):
     id = client.open(rest, head, [data], notes_of(parts[:begun]), logged=True, standby=True)
     for part in parts[begun:-1]:
         await asyncio.sleep(0.01)
-        client.tunnel.send(Follow(id, part.notes, promoted=False))
+        client.send(Follow(id, part.notes, promoted=False))
     await asyncio.sleep(0.05)
     assert not rest.parts and not rest.status
-    client.tunnel.send(Follow(id, notes_of(parts[begun:][-1:]), promoted=True))
+    client.send(Follow(id, notes_of(parts[begun:][-1:]), promoted=True))
     return rest if await rest.ended else None
 
 
@@ -72,6 +72,6 @@ async def cut_everywhere(worker, active, path, body, api_key, everywhere=False, 
         heads = heads if everywhere else heads[:: -len(heads) // 4]
         runs = await asyncio.gather(*(after(h, s) for s in (False, True) for h in heads))
     finally:
-        client.tunnel.close()
+        client.close()
     assert len(heads) < 3 or any(runs[len(heads) :]), "every standby was declined"
     return [b"".join(part.data for part in parts) for parts in [whole, *filter(None, runs)]]

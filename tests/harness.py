@@ -20,7 +20,7 @@ import pytest
 
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
-from shadow_core.cli import status
+from shadow_core.monitoring import overview
 
 ROOT = Path(__file__).parent.parent
 STANDIN = [sys.executable, "-m", "tests.standin"]
@@ -166,7 +166,7 @@ class View:
             self._opened = self._opened or Folder(self.folder)
         except ShadowError:
             return {"engines": [], "gms": [], "gateway": None, "failovers": 0}
-        return asyncio.run(status.gather(self._opened))
+        return asyncio.run(overview.gather(self._opened))
 
     def engine(self, role):
         return next((e for e in self.status()["engines"] if e["role"] == role), None)

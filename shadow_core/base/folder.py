@@ -157,8 +157,8 @@ class Folder:
     def keeper_socket(self, engine: str) -> str:
         return self.socket(f"engines/{engine}/keeper")
 
-    def http_socket(self, engine: str) -> str:
-        return self.socket(f"engines/{engine}/http")
+    def http_socket(self, engine: str, server: int = 0) -> str:
+        return self.socket(f"engines/{engine}/http{server or ''}")
 
     def engine_ids(self) -> list[str]:
         try:

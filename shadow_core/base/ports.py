@@ -13,11 +13,11 @@ _claims: list[socket.socket] = []
 
 
 def claim() -> int:
-    """The first of `COUNT` free ports on loopback. No other engine takes them while we live."""
+    """The first of `COUNT` free ports. No other engine takes them while we live."""
     for first in random.SystemRandom().sample(_FIRSTS, len(_FIRSTS)):
         with suppress(OSError):
             for port in range(first, first + COUNT):
-                socket.create_server(("127.0.0.1", port)).close()
+                socket.create_server(("", port)).close()
             held = socket.socket(socket.AF_UNIX)
             held.bind(f"\0shadow-engine ports {first}")
             _claims.append(held)

@@ -13,6 +13,7 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from shadow_core.base.errors import EXIT_REFUSED, ShadowError
+from shadow_core.base.peers import Peers
 
 # Set in all processes of an engine. TensorRT-LLM passes on only variables with its own prefix.
 IN_ENGINE_VARIABLE = "TRTLLM_SHADOW_ENGINE_MEMBER"
@@ -276,6 +277,8 @@ class Spec:
     drain_timeout: float = DRAIN_TIMEOUT
     env: dict[str, str] = field(default_factory=dict)  # for every engine
     kv_events: KvEvents | None = None
+    peers: Peers | None = None
+    servers: int = 1  # an engine's HTTP processes
 
 
 def in_use(args: argparse.Namespace, switches: str, counts: str) -> dict[str, Any]:

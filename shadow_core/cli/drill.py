@@ -12,7 +12,8 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
 from shadow_core.base.settings import Listen
 from shadow_core.cli.load import Stream
-from shadow_core.cli.status import armed_pair, failover_from, gateway_status
+from shadow_core.cli.status import armed_pair, failover_from
+from shadow_core.monitoring.overview import gateway_status
 from shadow_core.protocol import transport
 from shadow_core.protocol.control import GetApiKey, Kill
 

@@ -5,83 +5,17 @@ import asyncio
 import json
 import time
 from contextlib import suppress
-from typing import Any
-
-import msgspec
 
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
 from shadow_core.base.processes import container
 from shadow_core.base.settings import DRAIN_TIMEOUT
-from shadow_core.monitoring import roster
+from shadow_core.monitoring import overview, roster
 from shadow_core.protocol import control, transport
 from shadow_core.protocol.control import EngineStatus
-from shadow_core.protocol.gms import GetGmsStatus, GmsStatus
-from shadow_core.protocol.history import Failover, History
-from shadow_core.protocol.records import R, Request
+from shadow_core.protocol.history import Failover
 
 FAILOVER_DEADLINE = 60.0
-
-
-async def _ask(folder: Folder, name: str, request: Request[R]) -> R | None:
-    with suppress(OSError):
-        return await transport.ask(folder.socket(name), request)
-    return None
-
-
-async def gateway_status(folder: Folder) -> control.GatewayStatus | None:
-    return await _ask(folder, "gateway", control.GetGatewayStatus())
-
-
-async def _services(folder: Folder) -> list[GmsStatus]:
-    asked = (_ask(folder, f"gms-{device}", GetGmsStatus()) for device in folder.devices())
-    return list(filter(None, await asyncio.gather(*asked)))
-
-
-def _history(folder: Folder, engines: list[EngineStatus]) -> History:
-    known = [roster.saved_history(folder), *(engine.history for engine in engines)]
-    return max(known, key=lambda history: history.revision)
-
-
-def _describe(engine: EngineStatus) -> dict[str, Any]:
-    state = engine.state
-    return {
-        "id": state.id,
-        "role": state.role,
-        "phase": state.phase,
-        "pid": state.pid,
-        "pids": engine.pids,
-        "device_pids": engine.device_pids,
-        "edition": state.edition,
-        "kv": state.kv,
-        "memory": state.memory,
-    }
-
-
-async def gather(folder: Folder) -> dict[str, Any]:
-    """What `status --json` prints."""
-    gateway, supervisor, services, engines = await asyncio.gather(
-        gateway_status(folder),
-        _ask(folder, "supervisor", control.GetSupervisorStatus()),
-        _services(folder),
-        roster.statuses(folder),
-    )
-    past = _history(folder, engines)
-    failovers = msgspec.to_builtins(past.recent)
-    for failover in failovers:
-        del failover["monotonic"]
-    return {
-        "engines": [_describe(engine) for engine in engines if not engine.state.is_spare],
-        "spare": next((_describe(engine) for engine in engines if engine.state.is_spare), None),
-        "armed": any(engine.state.role == "shadow" for engine in engines),
-        "gms": msgspec.to_builtins(services),
-        "gateway": gateway and {"pid": gateway.pid, "address": gateway.listen.url()},
-        "suspects": gateway and msgspec.to_builtins(gateway.suspects),
-        "supervisor": msgspec.to_builtins(supervisor),
-        "failovers": sum(past.causes.values()),
-        "last_failovers": failovers,
-        "dropped_blocks": past.dropped_blocks,
-    }
 
 
 def _gib(size: int) -> str:
@@ -90,8 +24,8 @@ def _gib(size: int) -> str:
 
 async def show(args: argparse.Namespace) -> int:
     folder = Folder.find(args.dir)
-    status = await gather(folder)
-    if not any(status[part] for part in ("engines", "gms", "gateway", "supervisor")):
+    status = await overview.gather(folder)
+    if not any(status[part] for part in ("engines", "gms", "gateway", "supervisor", "hosts")):
         raise ShadowError(f"no worker runs in {folder.path}")
     if args.json:
         print(json.dumps(status, indent=2))
@@ -102,10 +36,16 @@ async def show(args: argparse.Namespace) -> int:
         detail = engine["phase"] + (f"; KV {engine['kv']}; {memory}" if memory else "")
         detail += f"; edition {engine['edition']}" * is_mixed
         print(f"{engine['id']:14} {engine['role']:9} pid {engine['pid']:<8} {detail}")
+        for part in engine["hosts"]:
+            print(f"{'':24} pid {part['pid']:<8} on host {part['host']}")
     if spare := status["spare"]:
         print(f"{spare['id']:14} {'spare':9} pid {spare['pid']:<8} {spare['phase']}")
     for service in status["gms"]:
         print(f"{'gms':24} pid {service['pid']:<8} {_gib(service['bytes'])} on {service['device']}")
+    for host in status["hosts"]:
+        held = _gib(sum(service["bytes"] for service in host["gms"]))
+        detail = f"GMS holds {held}" if host["connected"] else "MISSING: no engine can start"
+        print(f"host {host['host']:<19} {host['address']:12} {detail}")
     if gateway := status["gateway"]:
         print(f"{'gateway':24} pid {gateway['pid']:<8} {gateway['address']}")
     print(f"\n{'Armed' if status['armed'] else 'NOT ARMED'}. Failovers: {status['failovers']}.")
@@ -137,15 +77,15 @@ async def show(args: argparse.Namespace) -> int:
 
 async def _passes(folder: Folder, what: str) -> bool:
     if what == "gateway":
-        return await gateway_status(folder) is not None
+        return await overview.gateway_status(folder) is not None
     if what == "gms":
-        return bool(await _services(folder))
+        return bool(await overview.services(folder))
     engines = await roster.statuses(folder)
     if what == "engine":  # whatever its role: the keeper deals with an engine that hangs
         return any(engine.container == container() for engine in engines)
     # A parked shadow beside no active engine is a takeover under way.
     serving = any(e.state.role != "starting" and not e.state.is_draining for e in engines)
-    if (gateway := await gateway_status(folder)) is None:
+    if (gateway := await overview.gateway_status(folder)) is None:
         return serving and not folder.gateway_record.exists()
     return serving and not gateway.draining
 
@@ -158,7 +98,7 @@ async def check(args: argparse.Namespace) -> int:
 
 async def forget(args: argparse.Namespace) -> int:
     folder = Folder.find(args.dir)
-    if (count := await _ask(folder, "gateway", control.Forget())) is None:
+    if (count := await overview.ask(folder, "gateway", control.Forget())) is None:
         raise ShadowError(f"no gateway answers in {folder.path}")
     print(f"Bodies forgotten: {count}.")
     return 0
@@ -178,7 +118,7 @@ async def failover_from(folder: Folder, engine: str) -> Failover:
     deadline = time.monotonic() + FAILOVER_DEADLINE
     while time.monotonic() < deadline:
         await asyncio.sleep(0.05)
-        for failover in _history(folder, await roster.statuses(folder)).recent:
+        for failover in overview.history(folder, await roster.statuses(folder)).recent:
             if failover.source == engine:
                 return failover
     raise ShadowError(f"no engine has taken over from {engine} within a minute")

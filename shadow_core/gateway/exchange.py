@@ -187,7 +187,7 @@ class Exchange:
     def _pause(self, paused: bool) -> None:
         if self._upstream is not None:
             self._paused = paused
-            self._upstream.client.tunnel.send(Pause(self._id, paused))
+            self._upstream.client.send(Pause(self._id, paused))
 
     def hear(self, frame: Frame) -> None:
         if type(frame) is Body:  # nearly all are, and matching is slow

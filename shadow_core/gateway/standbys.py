@@ -41,7 +41,7 @@ class Standby:
         head, body, notes, logged = progress
         if self._client is client:
             if len(notes) > self._sent and client.has_sent(self._id):
-                client.tunnel.send(Follow(self._id, self._take_new(notes), promoted=False))
+                client.send(Follow(self._id, self._take_new(notes), promoted=False))
         elif self._tries < MAX_TRIES:
             self.drop()
             self._client, self._sent, self._tries = client, len(notes), self._tries + 1
@@ -59,7 +59,7 @@ class Standby:
             return None
         self._client = None
         client.hand_over(self._id, receiver)
-        client.tunnel.send(Follow(self._id, self._take_new(notes), promoted=True), together=True)
+        client.send(Follow(self._id, self._take_new(notes), promoted=True), together=True)
         return self._id
 
     def drop(self) -> None:
@@ -83,7 +83,7 @@ async def keep_up(
         await asyncio.sleep(max(INTERVAL, INTERVAL_PER_REQUEST * len(requests)))
         if (client := shadow()) is not None:
             for request in requests:
-                if not client.tunnel.writable.is_set():
+                if client.is_behind:
                     break  # the shadow is behind, and gets more at once later
                 if (progress := request.progress()) is not None:
                     request.standby.update(client, progress)

@@ -28,12 +28,12 @@ Outcome = Literal["continued", "resent", "suspected", "failed"]
 
 
 class Upstream:
-    """One engine's tunnel, and the requests that are on it."""
+    """One engine's tunnels, and the requests that are on them."""
 
     def __init__(self, state: State, switch: "Switch") -> None:
         self.engine, self.lineage = state.id, state.term.lineage
         self.client = EngineClient(lambda: switch.lose(self))
-        self.connected = False
+        self.servers, self.connected = range(state.servers), False
         self.planned = False  # its end is no death
         self.passengers: set[Passenger] = set()
 
@@ -165,7 +165,7 @@ class Switch:
         self.closed = True
         for upstream in list(self._upstreams.values()):
             upstream.planned = True
-            upstream.client.tunnel.close()
+            upstream.client.close()
         for passenger in list(self.held):
             passenger.fail(unavailable("the worker is stopping"))
         self._judge(None)
@@ -206,7 +206,7 @@ class Switch:
 
     def _hear(self, state: State) -> None:
         if state.ended and (upstream := self._upstreams.pop(state.id, None)):
-            upstream.client.tunnel.close()
+            upstream.client.close()
         if state.ended and self._unjudged is not None and self._unjudged.engine == state.id:
             self._judge(state.term.ending)
         if state.ended and state.id == self._only:
@@ -223,7 +223,7 @@ class Switch:
         active = [state for state in states if state.role == "active"]
         newest = max(active, key=lambda state: state.term.since or 0, default=None)
         if self._active is not None and (newest is None or newest.id != self._active.engine):
-            self._active.client.tunnel.close()
+            self._active.client.close()
         if newest is not None and (self.state is None or newest.id != self.state.id):
             background(self._report(newest.id, first=self.state is None))
         if newest is not None:
@@ -244,9 +244,9 @@ class Switch:
     async def _connect(self, upstream: Upstream) -> None:
         while self._upstreams.get(upstream.engine) is upstream:
             with suppress(OSError):  # it is dying, or we are out of descriptors for now
-                await upstream.client.connect(self._folder, upstream.engine)
+                await upstream.client.connect(self._folder, upstream.engine, upstream.servers)
                 if self._upstreams.get(upstream.engine) is not upstream:
-                    return upstream.client.tunnel.close()
+                    return upstream.client.close()
                 upstream.connected = True
                 return self._update()
             await asyncio.sleep(RETRY_AFTER)
@@ -271,7 +271,7 @@ class Switch:
             self.roster.tell(engine, Released(leaving.serial))
             if self._active is not None:
                 self._active.planned = True
-                self._active.client.tunnel.close()
+                self._active.client.close()
 
     async def _report(self, engine: str, first: bool) -> None:
         stranded, self._stranded = self._stranded, set()

@@ -41,8 +41,8 @@ class Relay:
             event = await receive()
             await self._engine_has_room.wait()
             assert self._upstream is not None
-            await self._upstream.client.tunnel.writable.wait()
-            self._upstream.client.tunnel.send(SocketEvent(self._id, event))
+            await self._upstream.client.tunnel_of(self._id).writable.wait()
+            self._upstream.client.send(SocketEvent(self._id, event))
             if event["type"] == "websocket.disconnect":
                 return self._unsent.put_nowait(None)
 
@@ -62,7 +62,7 @@ class Relay:
     def _pause(self, paused: bool) -> None:
         if paused != self._paused and self._upstream is not None:
             self._paused = paused
-            self._upstream.client.tunnel.send(Pause(self._id, paused))
+            self._upstream.client.send(Pause(self._id, paused))
 
     def board(self, upstream: Upstream) -> None:
         self._upstream = upstream

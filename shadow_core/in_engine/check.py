@@ -14,7 +14,7 @@ from shadow_core.base import listener
 from shadow_core.base.allocator import check_allocator
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.settings import Options
-from shadow_core.in_engine import plugin
+from shadow_core.in_engine import launch, plugin
 
 
 def check_hooks(package: str) -> str:
@@ -78,6 +78,7 @@ def read_command(package: str, words: list[str]) -> dict[str, Any]:
         refused.append("--shadow-router with --uds needs --shadow-advertise")
     attempt(listener.tls_context, facts["listen"])
     attempt(check_allocator)
+    attempt(launch.check_peers, facts.get("peers"), options)
     attempt(plugin.checked, package)
     deferred = ("cold", "--shadow-kv deferred") if options.kv == "deferred" else None
     return reading | {

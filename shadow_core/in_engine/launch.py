@@ -10,8 +10,10 @@ from typing import NoReturn
 
 from shadow_core.base.allocator import check_allocator
 from shadow_core.base.errors import ShadowError
+from shadow_core.base.peers import Peers
+from shadow_core.base.peers import key as peer_key
 from shadow_core.base.processes import module_command
-from shadow_core.base.settings import DRAIN_TIMEOUT, KvEvents, Listen, Options, Spec
+from shadow_core.base.settings import DRAIN_TIMEOUT, KvEvents, Listen, Options, Spec, refuse
 from shadow_core.in_engine import proposal
 from shadow_core.in_engine.hooks import Hooks
 from shadow_core.in_engine.snapshot import Snapshot
@@ -31,6 +33,12 @@ def logs_json(path: str | None) -> bool:
     return False
 
 
+def check_peers(peers: Peers | None, options: Options) -> None:
+    if peers is not None:
+        refuse({"--shadow-join on several hosts": options.join})
+        peer_key()
+
+
 def become_worker(
     hooks: Hooks,
     options: Options,
@@ -42,12 +50,15 @@ def become_worker(
     snapshot: Snapshot | None = None,
     arguments: list[str] | None = None,
     kv_events: KvEvents | None = None,
+    peers: Peers | None = None,
+    servers: int = 1,
 ) -> NoReturn:
     """Replace this process, and the engine that it has imported, with a small one of ours.
 
     Each engine is then the user's own command, run again, or Python with `arguments`.
     """
     check_allocator()
+    check_peers(peers, options)
     if warning := hooks.version_warning():
         print(f"shadow-engine: warning: {warning}", file=sys.stderr)
     if options.crash_dir:
@@ -66,8 +77,11 @@ def become_worker(
         drain_timeout=DRAIN_TIMEOUT if drain_timeout is None else drain_timeout,
         env=(snapshot or Snapshot()).environment(),
         kv_events=kv_events,
+        peers=peers,
+        servers=servers,
     )
-    module = "shadow_core.keeper.main" if options.join else "shadow_core.supervisor.main"
+    module = "supervisor.follower" if peers and not peers.is_head else "supervisor.main"
+    module = "shadow_core." + ("keeper.main" if options.join else module)
     sys.stdout.flush()
     proposal.submit_if_reloading(spec)
     os.execve(sys.executable, module_command(module), os.environ | Start(spec).environment())

@@ -7,7 +7,7 @@ from shadow_core.base.errors import ShadowError, TransientError
 from shadow_core.base.folder import Folder
 from shadow_core.base.processes import background
 from shadow_core.base.settings import Spec
-from shadow_core.keeper.engine_processes import EngineProcesses
+from shadow_core.keeper.crew import Crew
 from shadow_core.keeper.probe import Disagreement, Probe
 from shadow_core.protocol import gms, transport
 from shadow_core.protocol.editions import Descent, GetDescent, Lineage
@@ -20,14 +20,13 @@ def _digest(*values: object) -> str:
 class Ancestry:
     lineage: Lineage  # once it is learnt
 
-    def __init__(
-        self, folder: Folder, spec: Spec, processes: EngineProcesses, probe: Probe
-    ) -> None:
-        self._folder, self._spec, self._processes, self._probe = folder, spec, processes, probe
+    def __init__(self, folder: Folder, spec: Spec, crew: Crew, probe: Probe) -> None:
+        self._folder, self._spec, self._crew, self._probe = folder, spec, crew, probe
         self._ranks: list[Descent] = []
+        self._replicas = 1
 
-    async def learn(self) -> None:
-        self._ranks = await self._processes.order(GetDescent())
+    async def learn(self, replicas: int) -> None:
+        self._replicas, self._ranks = replicas, await self._crew.order(GetDescent())
 
         def of(thing: str) -> list[str]:
             return sorted(getattr(rank.origins, thing) for rank in self._ranks)
@@ -59,8 +58,7 @@ class Ancestry:
 
     def retain(self) -> None:
         """For the engine that serves: let GMS free what only other editions had."""
-        replicas = range(len(self._ranks))  # there are no more than ranks
-        journals = [gms.journal_name(self.lineage.cache, replica) for replica in replicas]
+        journals = [gms.journal_name(self.lineage.cache, n) for n in range(self._replicas)]
         request = gms.Retain(self.lineage.edition, journals)
 
         async def tell(device: str) -> None:

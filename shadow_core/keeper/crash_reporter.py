@@ -37,10 +37,9 @@ class CrashReporter:
         self._writer = ThreadPoolExecutor(1)  # a slow disk must not hold up the engine
         self._predecessors: list[Term] = []
 
-    async def ended(self, term: Term, errors: Iterable[Line], stacks: dict[int, str]) -> None:
+    async def ended(self, term: Term, errors: Iterable[Line], stacks: dict[str, str]) -> None:
         assert term.ending is not None
-        by_pid = {str(pid): stack for pid, stack in stacks.items()}
-        self._report(term, traceback=_traceback(term.ending, errors), stacks=by_pid)
+        self._report(term, traceback=_traceback(term.ending, errors), stacks=stacks)
         written = asyncio.wrap_future(self._writer.submit(lambda: None))
         await asyncio.wait([written], timeout=WRITE_WITHIN)
 

@@ -1,21 +1,18 @@
-"""An engine's processes, as seen by their keeper. The death of any one ends them all."""
+"""An engine's processes on this host. The death of any one ends them all."""
 
 import asyncio
 import ctypes
-import itertools
 import os
 import resource
 import signal
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from shadow_core.base.errors import ShadowError
 from shadow_core.base.processes import (
     CRASH_SIGNALS,
     Child,
@@ -26,11 +23,12 @@ from shadow_core.base.processes import (
 )
 from shadow_core.base.settings import IN_ENGINE_VARIABLE, Spec
 from shadow_core.keeper import priority
+from shadow_core.keeper.crew import Member
 from shadow_core.monitoring.heartbeat import Heartbeat
 from shadow_core.protocol import editions, records, transport
-from shadow_core.protocol.engine import EngineRequest, EngineSettings, Event, Fail, Offer, Order
+from shadow_core.protocol.engine import EngineRequest, EngineSettings, Event, Fail
 from shadow_core.protocol.history import Ending
-from shadow_core.protocol.records import Answer, R, Record
+from shadow_core.protocol.records import Answer, Record
 from shadow_core.protocol.transport import Channel
 
 GONE_DEADLINE = 120.0
@@ -39,17 +37,10 @@ _NO_CORE = 1  # as a limit. Unlike 0, it also stops a dump to a program, such as
 _FIRST_VICTIM = b"1000"  # the highest oom_score_adj
 
 
-@dataclass
-class LinkedProcess:
-    """One that runs code of ours, and so has a line to the keeper."""
-
-    pid: int
-    channel: Channel
+@dataclass(eq=False, kw_only=True)
+class LinkedProcess(Member):
     tether: int
     handles: tuple[int, int]  # its pidfd and its heartbeat's descriptor, for other keepers
-    heartbeat: Heartbeat
-    orders: set[str] = field(default_factory=set)
-    device: str | None = None
 
 
 def _stat(pid: int) -> tuple[str, int]:
@@ -79,7 +70,7 @@ class EngineProcesses:
         self,
         spec: Spec,
         settings: EngineSettings,
-        on_message: Callable[[LinkedProcess, Record], None],
+        on_message: Callable[[Member, Record], None],
         on_end: Callable[[Ending], None],
         outsider: Callable[[], int | None],
     ) -> None:
@@ -89,8 +80,6 @@ class EngineProcesses:
         """
         self._on_message, self._on_end, self._outsider = on_message, on_end, outsider
         self._once = threading.Lock()
-        self._serials = itertools.count()
-        self._awaited: dict[int, asyncio.Future[Answer]] = {}
         self._usual_score = Path("/proc/self/oom_score_adj").read_bytes()
         self._lowered = False
         self.linked: list[LinkedProcess] = []
@@ -156,7 +145,9 @@ class EngineProcesses:
     async def attend(self, channel: Channel, pid: int, tether: int, shared: int) -> None:
         """Listen to one process for as long as it lives."""
         handles = os.pidfd_open(pid), shared
-        process = LinkedProcess(pid, channel, tether, handles, Heartbeat(shared))
+        process = LinkedProcess(
+            pid=pid, send=channel.send, heartbeat=Heartbeat(shared), tether=tether, handles=handles
+        )
         self.linked.append(process)
 
         def watch() -> None:
@@ -167,43 +158,14 @@ class EngineProcesses:
         threading.Thread(target=watch, daemon=True).start()
         while True:
             message: Record = (await channel.next(Event, EngineRequest, Answer))[0]
-            match message:
-                case Offer():
-                    process.orders.update(message.orders)
-                case Answer():
-                    if not (answer := self._awaited.pop(message.serial)).cancelled():
-                        answer.set_result(message)
-                case Fail():
-                    reason = f"{_stat(pid)[0]} raised " * message.raised + message.reason
-                    # Once its only device is quiet, a successor need not wait for it to be gone.
-                    quiet = message.is_quiet and len(self.device_pids()) == 1
-                    flags = message.suspect, message.transient
-                    self.end(Ending("error", reason, *flags, is_quiet=quiet))
-                case _:
-                    self._on_message(process, message)
-
-    def takers(self, kind: type[Order[Any]]) -> list[LinkedProcess]:
-        return [process for process in self.linked if records.op(kind) in process.orders]
-
-    async def order(self, order: Order[R]) -> list[R]:
-        """Give an order to each process that takes it, and return their results."""
-        if not (takers := self.takers(type(order))):
-            name = records.op(type(order))
-            raise ShadowError(f"no process of the engine can {name}: one of its hooks never fired")
-        answers = [self.ask(process, order) for process in takers]
-        return [await answer for answer in answers]
-
-    def ask(self, process: LinkedProcess, order: Order[R]) -> Coroutine[Any, Any, R]:
-        """The order is sent at once."""
-        order.serial = next(self._serials)
-        answer = self._awaited.setdefault(order.serial, asyncio.Future())
-        with suppress(OSError):  # then it is dead or stuck, and the engine is about to end
-            process.channel.send(order)
-
-        async def result() -> R:
-            return order.result(await answer)
-
-        return result()
+            if isinstance(message, Fail):
+                reason = f"{_stat(pid)[0]} raised " * message.raised + message.reason
+                # Once its only device is quiet, a successor need not wait for it to be gone.
+                quiet = message.is_quiet and len(self.device_pids()) == 1
+                flags = message.suspect, message.transient
+                self.end(Ending("error", reason, *flags, is_quiet=quiet))
+            else:
+                self._on_message(process, message)
 
     def watch_helpers(self) -> None:
         """From now on the top process's other children, a detokeniser say, are vital too."""

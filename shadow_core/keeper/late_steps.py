@@ -3,14 +3,13 @@
 import asyncio
 import math
 import time
-from contextlib import suppress
-from pathlib import Path
+from typing import Any
 
-import psutil
-
-from shadow_core.keeper.engine_processes import EngineProcesses
+from shadow_core.keeper.crew import Crew, Member
+from shadow_core.keeper.survey import Survey
 from shadow_core.monitoring import heartbeat
-from shadow_core.protocol.engine import Explain, Whereabouts
+from shadow_core.protocol.engine import Explain, Order, Whereabouts
+from shadow_core.protocol.hosts import GetLoad, Load
 
 WATCH_FOR = 0.5  # the last seconds before a step is late
 ANSWER_WITHIN = 0.1
@@ -18,39 +17,42 @@ STARVED_SHARE = 0.5  # of the time that a process's threads wanted a core, they 
 _BUSY = 0.05  # of the time watched
 
 
-def _scheduling(processes: list[psutil.Process]) -> tuple[float, float, bool]:
-    """Seconds that their threads have run and have waited to, and whether one waits for a disk."""
-    ran, waited, on_disk = 0, 0, False
-    for process in processes:
-        with suppress(OSError, psutil.Error):
-            on_disk |= process.status() == psutil.STATUS_DISK_SLEEP
-            for thread in Path(f"/proc/{process.pid}/task").iterdir():
-                running, waiting, _ = (thread / "schedstat").read_text().split()
-                ran, waited = ran + int(running), waited + int(waiting)
-    return ran / 1e9, waited / 1e9, on_disk
+def _excuses(before: Load | None, after: Load | None) -> bool:
+    if before is None or after is None or before.on_disk or after.on_disk:
+        return True
+    ran, waited = after.ran - before.ran, after.waited - before.waited
+    is_starved = waited > max(STARVED_SHARE * (ran + waited), _BUSY * WATCH_FOR)
+    return is_starved or after.helped - before.helped > _BUSY * WATCH_FOR
 
 
 class LateSteps:
-    def __init__(self, processes: EngineProcesses) -> None:
-        self._processes = processes
-        self._seen: dict[int, Whereabouts] = {}
+    def __init__(self, crew: Crew, survey: Survey) -> None:
+        self._crew, self._survey = crew, survey
+        self._seen: dict[Member, Whereabouts] = {}
         self._seen_at = 0.0
 
-    async def _look(self) -> dict[int, Whereabouts]:
+    async def _ask_all(self, order: Order[Any]) -> dict[Member, Any]:
         """Those that answer. One that holds Python's lock cannot."""
-        asked = {p.pid: self._processes.ask(p, Explain()) for p in self._processes.takers(Explain)}
-        tasks = {pid: asyncio.ensure_future(answer) for pid, answer in asked.items()}
+        asked = {taker: self._crew.ask(taker, order) for taker in self._crew.takers(type(order))}
+        tasks = {member: asyncio.ensure_future(answer) for member, answer in asked.items()}
         if tasks:
             await asyncio.wait(tasks.values(), timeout=ANSWER_WITHIN)
-        self._seen = {pid: task.result() for pid, task in tasks.items() if not task.cancel()}
-        self._seen_at = time.monotonic()
+        return {member: task.result() for member, task in tasks.items() if not task.cancel()}
+
+    async def _look(self) -> dict[Member, Whereabouts]:
+        self._seen, self._seen_at = await self._ask_all(Explain()), time.monotonic()
         return self._seen
+
+    async def _loads(self) -> list[Load | None]:
+        """Of each host."""
+        theirs = await self._ask_all(GetLoad())
+        return [self._survey.load(), *map(theirs.get, self._crew.takers(GetLoad))]
 
     async def finds_compiler(self) -> bool:
         return any(seen.is_compiling for seen in (await self._look()).values())
 
     def _step_due(self) -> float:
-        return heartbeat.step_due([process.heartbeat for process in self._processes.linked])
+        return heartbeat.step_due([member.heartbeat for member in self._crew.members()])
 
     def next_look(self) -> float:
         """Seconds until the step in hand should be watched."""
@@ -61,29 +63,20 @@ class LateSteps:
         """True if it is late, a rank has stood at one instruction, and nothing explains that."""
         if (due := self._step_due()) > time.monotonic() + WATCH_FOR:
             return False
-        devices = [p.pid for p in self._processes.linked if p.device]
-        with suppress(OSError, psutil.Error):
-            ranks = [psutil.Process(pid) for pid in devices]
-            helpers = [child for rank in ranks for child in rank.children(recursive=True)]
-            first, before = await self._look(), [*map(_scheduling, (ranks, helpers))]
-            await asyncio.sleep(WATCH_FOR)
-            last, after = await self._look(), [*map(_scheduling, (ranks, helpers))]
-            (ran, waited), (helped, _) = (
-                (now[0] - then[0], now[1] - then[1])
-                for then, now in zip(before, after, strict=True)
-            )
-            excused = (
-                waited > max(STARVED_SHARE * (ran + waited), _BUSY * WATCH_FOR)
-                or helped > _BUSY * WATCH_FOR
-                or any(on_disk for *_, on_disk in (*before, *after))
-                or any(seen.is_compiling for seen in (*first.values(), *last.values()))
-                or not first.keys() & last.keys() >= {*devices}
-            )
-            if self._step_due() == due and not excused:
-                return any(first[pid].place == last[pid].place for pid in devices)
-        return False
+        ranks = [member for member in self._crew.members() if member.device]
+        first, before = await self._look(), await self._loads()
+        await asyncio.sleep(WATCH_FOR)
+        last, after = await self._look(), await self._loads()
+        excused = (
+            any(map(_excuses, before, after))
+            or any(seen.is_compiling for seen in (*first.values(), *last.values()))
+            or not first.keys() & last.keys() >= {*ranks}
+        )
+        if self._step_due() != due or excused:
+            return False
+        return any(first[rank].place == last[rank].place for rank in ranks)
 
-    def stacks(self) -> dict[int, str]:
+    def stacks(self) -> dict[str, str]:
         """By process, if they were seen just now."""
         is_fresh = time.monotonic() < self._seen_at + WATCH_FOR
-        return {pid: seen.stack for pid, seen in self._seen.items() if is_fresh}
+        return {member.name: seen.stack for member, seen in self._seen.items() if is_fresh}

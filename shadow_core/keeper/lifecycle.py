@@ -9,11 +9,12 @@ from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
 from shadow_core.base.settings import Spec
 from shadow_core.keeper.ancestry import Ancestry
-from shadow_core.keeper.engine_processes import EngineProcesses, LinkedProcess
+from shadow_core.keeper.crew import Crew, Member
 from shadow_core.keeper.fence import Fence
 from shadow_core.keeper.probe import Probe
 from shadow_core.pages.backend import HOST
 from shadow_core.protocol import engine as orders
+from shadow_core.protocol import hosts
 from shadow_core.protocol.engine import WAKE_DEADLINE
 from shadow_core.protocol.engine_client import EngineClient, json_request
 from shadow_core.protocol.history import Failover, History
@@ -38,19 +39,19 @@ class Lifecycle:
         folder: Folder,
         engine: str,
         spec: Spec,
-        processes: EngineProcesses,
+        crew: Crew,
         fence: Fence,
         progress: Callable[[str], None],
     ) -> None:
         self._folder, self._engine, self._spec = folder, engine, spec
-        self._processes, self._fence, self._progress = processes, fence, progress
-        self._order = processes.order
-        self._client = EngineClient()
-        self._probe = Probe(self._client, spec.api_key, on_scratch=not spec.parks_early)
+        self._crew, self._fence, self._progress = crew, fence, progress
+        self._order = crew.order
+        self._clients = [EngineClient() for _ in range(spec.servers)]
+        self._probe = Probe(self._clients[0], spec.api_key, on_scratch=not spec.parks_early)
         self.kv = spec.options.kv
         self.memory: dict[str, int] = {}
-        self.ancestry = Ancestry(folder, spec, processes, self._probe)
-        self._quarantined = False
+        self.ancestry = Ancestry(folder, spec, crew, self._probe)
+        self._quarantined = self._had_fault_elsewhere = False
         self._inherited: dict[str, str] = {}
         self._phase_ends: dict[str, float] = {}
 
@@ -74,6 +75,7 @@ class Lifecycle:
             # The driver would give it only once the dead engine's is freed.
             lengths = [8, 8] if first.device == HOST else [2000] + [16] * 15
             await asyncio.gather(*(probe.warm_up(*lengths) for probe in probes))
+            await asyncio.gather(*(self._probe.by(c).warm_up(8, 8) for c in self._clients[1:]))
             await self._check_hooks()
             await self._halt()
             await self._order(orders.ChecksDone())
@@ -83,25 +85,32 @@ class Lifecycle:
 
     async def _halt(self) -> None:
         """The HTTP server stores answers, which a change of cache leaves good."""
-        lineage, servers = self.ancestry.lineage, self._processes.takers(orders.Serve)
+        await self._hear_all_hosts()
+        lineage, servers = self.ancestry.lineage, self._crew.takers(orders.Serve)
 
-        def halt(process: LinkedProcess) -> orders.Halt:
+        def halt(process: Member) -> orders.Halt:
             return orders.Halt(lineage.answers if process in servers else lineage.cache)
 
-        takers, ask = self._processes.takers(orders.Halt), self._processes.ask
+        takers, ask = self._crew.takers(orders.Halt), self._crew.ask
         while not all(await asyncio.gather(*(ask(taker, halt(taker)) for taker in takers))):
             await asyncio.sleep(0.01)
 
+    async def _hear_all_hosts(self) -> None:
+        """Over a slow connection, a process's offers may still be on their way."""
+        await self._crew.poll(hosts.GetPart())
+
     async def _reach_server(self) -> None:
         """The watchdog ends an engine that never gets this far."""
-        while not self._processes.takers(orders.Serve):
+        while len(self._crew.takers(orders.Serve)) < len(self._clients):
             await asyncio.sleep(0.05)
-        await self._client.connect(self._folder, self._engine)
+        for server, client in enumerate(self._clients):
+            await client.connect(self._folder, self._engine, [server])
         await self._probe.wait_until_up()
 
     async def _describe(self) -> list[orders.RankDescription]:
+        await self._hear_all_hosts()
         ranks = sorted(await self._order(orders.Describe()), key=lambda rank: rank.rank)
-        await self.ancestry.learn()
+        await self.ancestry.learn(replicas=ranks[-1].replica + 1)
         self.kv = "shared" if all(rank.shared for rank in ranks) else "deferred"
         return ranks
 
@@ -126,7 +135,19 @@ class Lifecycle:
         self._phase_ends["election"] = elected
         async with asyncio.timeout(WAKE_DEADLINE):
             await self._fence.pass_near()
+            self._had_fault_elsewhere = any(await self._crew.poll(hosts.PassNear()))
         self._phase_ends["fence"] = time.monotonic()
+
+    async def _pass_faulty(self) -> bool:
+        """Whether there was a fault. Its host is not the only one that it may have written to."""
+        after_fault = self._fence.after_fault or self._had_fault_elsewhere
+        is_spread = after_fault and self._spec.peers is not None
+        await (self._pass_far() if is_spread else self._fence.pass_faulty())
+        return after_fault
+
+    async def _pass_far(self) -> None:
+        await self._fence.pass_far()
+        await self._crew.poll(hosts.PassFar())
 
     async def take_over(self, history: History) -> Failover | None:
         """Make the engine able to serve. Returns the failover's record, unless it is the first."""
@@ -165,8 +186,7 @@ class Lifecycle:
         is_ours = all(theirs and theirs.cache == own.cache for theirs in earlier)
         async with asyncio.timeout(WAKE_DEADLINE):
             if self.kv == "shared" and earlier and is_ours:
-                await self._fence.pass_faulty()
-                kept = await self._order(orders.Resume(self._fence.after_fault))
+                kept = await self._order(orders.Resume(await self._pass_faulty()))
                 if None not in kept:
                     self._quarantined = True
                     return sum(filter(None, kept))
@@ -174,7 +194,7 @@ class Lifecycle:
             if self.kv == "deferred":  # it may need the memory of another edition's pages
                 self.ancestry.retain()
             elif any(theirs is None or theirs.kv & own.kv for theirs in earlier):
-                await self._fence.pass_far()  # fresh pages need no fence, but these were in use
+                await self._pass_far()  # fresh pages need no fence, but these were in use
             await self._order(orders.Wipe())
             await self._order(orders.Restart())
         return None
@@ -184,24 +204,24 @@ class Lifecycle:
             body = change.body.encode("latin-1")
             head = json_request(change.route, body, self._spec.admin_key or self._spec.api_key)
             async with asyncio.timeout(REPLAY_DEADLINE):
-                response = await self._client.fetch(head, body)
+                response = await self._clients[0].fetch(head, body)
             if response.status >= 300:  # requests that need it will be refused by name
                 log.error("%r is lost: %s now says %r", name, change.route, response.body[:500])
 
     async def settle(self) -> None:
         """While serving: wait out the earlier engines, then use the units that they had in hand."""
-        await self._fence.pass_far()
+        await self._pass_far()
         if self._quarantined:
             await self._order(orders.Release())
-        self._fence.forget()
+        await self._crew.poll(hosts.Settled())
 
 
 class EarlyParkingLifecycle(Lifecycle):
     """For an engine that parks in the middle of its start, and is checked once it has finished."""
 
     async def park(self) -> None:
-        while not self._processes.takers(orders.Unpark):
-            if self._processes.takers(orders.Serve):  # it did not stop where it should
+        while not self._crew.takers(orders.Unpark):
+            if self._crew.takers(orders.Serve):  # it did not stop where it should
                 await self._check_hooks()
                 raise ShadowError("the engine started without parking")
             await asyncio.sleep(0.1)

@@ -9,93 +9,75 @@ import os
 import secrets
 import signal
 import time
-from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any
 
-from shadow_core.base import logs, processes
-from shadow_core.base.errors import EXIT_DIED, EXIT_REFUSED, ShadowError, TransientError
+from msgspec.structs import replace
+
+from shadow_core.base import logs, ports, processes
+from shadow_core.base.errors import EXIT_DIED, EXIT_REFUSED, ShadowError
 from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
 from shadow_core.base.processes import background
 from shadow_core.base.settings import Spec
 from shadow_core.keeper.crash_reporter import CrashReporter
+from shadow_core.keeper.crew import Crew, Member
+from shadow_core.keeper.custody import Custody
 from shadow_core.keeper.departure import Departure
-from shadow_core.keeper.election import Lock
-from shadow_core.keeper.engine_processes import GONE_DEADLINE, EngineProcesses, LinkedProcess
-from shadow_core.keeper.fence import Fence
+from shadow_core.keeper.deputies import Deputies
+from shadow_core.keeper.engine_processes import GONE_DEADLINE
 from shadow_core.keeper.history_writer import HistoryWriter
-from shadow_core.keeper.home import Home
 from shadow_core.keeper.lifecycle import EarlyParkingLifecycle, Lifecycle
 from shadow_core.keeper.public_address import PublicAddress
 from shadow_core.keeper.watchdog import Watchdog
-from shadow_core.keeper.watchers import Watchers
-from shadow_core.monitoring.roster import PARKED_SCAN_INTERVAL, Roster
-from shadow_core.pages.backend import HOST
-from shadow_core.protocol import control, records
+from shadow_core.monitoring.roster import PARKED_SCAN_INTERVAL
+from shadow_core.protocol import control, hosts, records
 from shadow_core.protocol import engine as messages
-from shadow_core.protocol.control import Role, State
-from shadow_core.protocol.history import Ending, FailedStart, Term
-from shadow_core.protocol.records import Record
-from shadow_core.protocol.transport import Channel, Listener
+from shadow_core.protocol.control import State
+from shadow_core.protocol.history import Ending, FailedStart
+from shadow_core.protocol.records import Answer, Record, Reply
+from shadow_core.protocol.transport import Channel
 
 PROGRESS_INTERVAL = 15.0
 PATIENT_FOR = 600.0
+PARTS_WITHIN = 1.0
 
 
-class Keeper:
+class Keeper(Custody):
     def __init__(
         self, folder: Folder, engine: str, spec: Spec, address: PublicAddress, is_spare: bool
     ) -> None:
-        self._is_spare = is_spare
-        self._folder, self._engine, self._spec, self._address = folder, engine, spec, address
-        self._loop = asyncio.get_running_loop()
-        self._ended: asyncio.Future[Ending] = self._loop.create_future()
-        self._serving = asyncio.Event()
-        self._role: Role = "starting"
-        self._phase, self._started, self._parked = "importing", time.monotonic(), False
-        self._term = Term(engine)
-        self._home = Home(folder, self._term)
-        # The worker's folder outlives anything in it, so that is where the lock to serve is.
-        self._serve_lock, self._start_lock = Lock(folder.path), Lock(folder.engines)
-        self._fence = Fence(folder, engine)
-        self._roster = Roster(folder, self._hear_peer, but=engine)
-        self._watchers = Watchers(self._state, lambda: self._roster.history, self._hear_watcher)
+        failed, options = records.load(folder.failed_start, FailedStart), spec.options
+        cautious = failed is not None and not failed.transient
+        settings = messages.EngineSettings(
+            str(folder.path), engine, options.kv, cautious, options.core_dumps
+        )
+        settings.first_port = ports.claim() if spec.peers else 0
+        super().__init__(folder, spec, settings, address.private_gateway_pid)
+        self._address, self._is_spare, self._serving = address, is_spare, asyncio.Event()
+        self._earlier_hangs = failed.hangs if failed else 0
         self._history = HistoryWriter(folder, self._roster, self._watchers.announce)
         self._departure = Departure(
             self._roster, self._watchers, address, self._term, self._announce
         )
         self._crashes = CrashReporter(folder, spec)
-        self._listener = Listener(folder.keeper_socket(engine))
-        failed = records.load(folder.failed_start, FailedStart)
-        self._earlier_hangs = failed.hangs if failed else 0
-        cautious = failed is not None and not failed.transient
-        settings = messages.EngineSettings(
-            str(folder.path), engine, spec.options.kv, cautious, spec.options.core_dumps
-        )
-        self._processes = EngineProcesses(
-            spec, settings, self._hear_engine, self._on_end, address.private_gateway_pid
-        )
+        self._deputies = Deputies(spec.peers, settings, self._hear_engine, self._processes.end)
+        self._crew = Crew(lambda: [*self._processes.linked, *self._deputies.members()])
         self._watchdog = Watchdog(
-            self._processes, spec.options.hang_timeout, self._earlier_hangs, self._may_be_quick
+            *(self._processes, self._crew, self._deputies.pulses),
+            *(options.hang_timeout, self._earlier_hangs, self._may_be_quick),
         )
         self._lifecycle = (EarlyParkingLifecycle if spec.parks_early else Lifecycle)(
-            folder, engine, spec, self._processes, self._fence, self._progress
+            folder, engine, spec, self._crew, self._fence, self._progress
         )
 
     async def run(self) -> int:
         processes.on_stop(lambda drain: self._spawn(self._stop(drain)))
         self._watchdog.starting(self._phase, waiting=False)
-        background(self._listener.serve(self._converse))
-        background(self._roster.run(PARKED_SCAN_INTERVAL))
         background(self._show_progress())
-        chores = [background(self._watchdog.run()), background(self._home.keep())]
-        chores += map(self._spawn, (self._live(), self._address.watch_private_gateway()))
+        chores = [self._watchdog.run(), self._live(), self._address.watch_private_gateway()]
         if self._is_spare:
-            chores.append(self._spawn(self._wait_as_spare()))
-        ending = await self._ended
-        for chore in chores:
-            chore.cancel()
+            chores.append(self._wait_as_spare())
+        ending = await self._until_ended(*chores)
         await asyncio.gather(self._address.close(), self._processes.gone())
         self._home.leave()
         if self._parked:
@@ -119,17 +101,15 @@ class Keeper:
         self._announce()
 
     async def _live(self) -> None:
+        await self._deputies.wait_for_all()
         await self._lifecycle.park()
         self._term.lineage = self._lifecycle.ancestry.lineage
-        self._processes.watch_helpers()
-        self._parked = True
-        self._processes.set_lowered(False)
         if self._spec.parks_early:
             self._watchdog.starting("parked", waiting=True)
         else:
             self._watchdog.running()
-        await self._roster.meet()
-        await self._fence.witness()
+        await self._note_parked()
+        await self._crew.poll(hosts.Parked())
         await self._take_over(await self._win())
         stale = {term.url for term in self._fence.terms if term.url}
         self._spawn(self._address.register(stale, self._note_url))
@@ -139,9 +119,7 @@ class Keeper:
         # The next start needs the dead engine's memory, but must not wait for it for ever.
         self._loop.call_later(GONE_DEADLINE, self._start_lock.give_up)
         await self._lifecycle.settle()
-        self._start_lock.give_up()
-        self._term.settled = True
-        self._publish_term()
+        self._settle()
 
     async def _win(self) -> float:
         """Wait for the lock to serve. Returns the moment at which it came."""
@@ -167,8 +145,7 @@ class Keeper:
     async def _take_over(self, elected: float) -> None:
         self._roster.catch_up()
         await self._lifecycle.pass_fence(elected)
-        self._term.since, self._term.took_over = time.monotonic(), bool(self._fence.terms)
-        self._publish_term()
+        self._begin_term()
         history = self._history.of(self._lifecycle.ancestry.lineage.family)
         failover = await self._lifecycle.take_over(history)
         self._become("active")
@@ -185,31 +162,9 @@ class Keeper:
                 *(failover.cache, failover.phases_ms),
             )
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run work whose failure ends the engine, with its reason."""
-
-        async def guarded() -> None:
-            try:
-                await work
-            except ShadowError as error:
-                transient = isinstance(error, TransientError)
-                self._processes.end(Ending("error", str(error), transient=transient))
-            except TimeoutError:
-                self._processes.end(Ending("hang", f"timed out while {self._phase}"))
-            except Exception as error:
-                await asyncio.wait([self._ended], timeout=0.1)  # a death is the likelier cause
-                if not self._ended.done():
-                    log.error("failed while %s", self._phase, exc_info=error)
-                    self._processes.end(Ending("error", repr(error)))
-
-        return background(guarded())
-
     def _on_end(self, ending: Ending) -> None:
-        """On any thread. The engine has been sent SIGKILL."""
-        self._term.ending = ending
-        self._loop.call_soon_threadsafe(self._ended.set_result, ending)
-        self._publish_term()
-        self._serve_lock.give_up()
+        self._deputies.dismiss(ending.reason)
+        super()._on_end(ending)
 
     async def _stop(self, drain: bool) -> None:
         if drain and self._serve_lock.is_held:  # a takeover under way has clients' streams to save
@@ -219,39 +174,19 @@ class Keeper:
         self._processes.end(Ending("stopped", "it was asked to stop"))
 
     def _state(self) -> State:
-        return State(
-            id=self._engine,
-            role=self._role,
-            phase=self._phase,
-            pid=os.getpid(),
-            started=self._started,
+        return replace(
+            super()._state(),
             kv=self._lifecycle.kv,
             memory=self._lifecycle.memory,
-            devices=sorted({p.device for p in self._processes.linked if p.device}),
-            parked=self._parked,
-            listen=self._spec.listen.without_secrets(),
-            drain_timeout=self._spec.drain_timeout,
-            term=self._term,
             leaving=self._departure.leaving,
-            ended=self._term.ending is not None,
-            edition=self._spec.options.edition,
             is_spare=self._is_spare,
+            needs_devices=any(member.device for member in self._crew.members()),
+            servers=self._spec.servers,
         )
-
-    def _announce(self) -> None:
-        self._watchers.announce(self._state())
-
-    def _publish_term(self) -> None:
-        self._announce()
-        self._home.save_term()
 
     def _note_url(self, url: str) -> None:
         self._term.url = url
         self._publish_term()
-
-    def _become(self, role: Role) -> None:
-        self._role, self._phase = role, "parked" if role == "shadow" else "serving"
-        self._announce()
 
     def _progress(self, phase: str, waiting: bool = False) -> None:
         self._watchdog.starting(phase, waiting)
@@ -274,15 +209,10 @@ class Keeper:
         return self._spec.options.quick_hangs and is_covered and not after_hang
 
     def _hear_peer(self, state: State) -> None:
-        self._fence.hear(state)
-        if state.role == "active" and not state.ended and not self._serve_lock.is_held:
-            self._processes.set_expendable(True)
+        super()._hear_peer(state)
         serves = self._role == "active" and self._serve_lock.is_held
         if serves and state.edition != self._spec.options.edition:
             self._lifecycle.ancestry.retain()  # GMS may have restarted since it was told
-        if not self._parked:
-            serving = self._roster.with_role("active")
-            self._processes.set_lowered(any(HOST in active.devices for active in serving))
 
     def _hear_watcher(self, message: Record) -> None:
         match message:
@@ -296,8 +226,10 @@ class Keeper:
                 self._history.amend(self._engine, message)
                 self._crashes.amend(message)
 
-    def _hear_engine(self, process: LinkedProcess, message: Record) -> None:
+    def _hear_engine(self, process: Member, message: Record) -> None:
         match message:
+            case messages.Offer() | Answer():
+                self._crew.hear(process, message)
             case messages.Progress():
                 self._progress(message.phase, message.waiting)
             case messages.Dropped():
@@ -310,35 +242,32 @@ class Keeper:
                 self._history.chose(message)
             case messages.SaveChange():
                 self._history.change(message)
-                process.channel.reply(message, None)
+                process.send(Reply(serial=message.serial))
 
-    async def _give_turn(self, process: LinkedProcess, request: messages.TakeTurn) -> None:
+    async def _give_turn(self, process: Member, request: messages.TakeTurn) -> None:
         self._announce()  # its device needs a GMS
         if self._is_spare or not self._start_lock.try_take():
             reason = "to be needed" if self._is_spare else "for the other engine to start"
             self._progress(f"waiting {reason}", waiting=True)
             await self._start_lock.take()
         with suppress(OSError):
-            process.channel.reply(request, None)
+            process.send(Reply(serial=request.serial))
 
-    async def _converse(self, channel: Channel) -> None:
-        request: Record
-        request, fds = await channel.next(control.Join, control.Watch, control.KeeperRequest)
+    async def _answer(self, channel: Channel, request: Record) -> None:
         match request:
-            case control.Join():
-                await self._processes.attend(channel, request.pid, *fds)
-            case control.Watch():
-                await self._watchers.attend(channel, request)
-            case control.Witness():
-                handles = [fd for process in self._processes.linked for fd in process.handles]
-                channel.reply(request, None, handles)
+            case hosts.Attend():
+                await self._deputies.attend(channel, request)
             case control.GetEngineStatus():
-                channel.reply(request, self._status())
+                parts = []
+                with suppress(TimeoutError):
+                    parts = await asyncio.wait_for(self._crew.poll(hosts.GetPart()), PARTS_WITHIN)
+                channel.reply(request, replace(self._status(), parts=parts))
             case control.GetApiKey():
                 channel.reply(request, self._spec.api_key)
             case control.Kill():  # as a crash would: the keeper has to notice for itself
                 killed_at = time.monotonic()
-                os.kill(self._processes.device_pids()[0], signal.Signals[request.signal])
+                victim = (self._processes.device_pids() or [self._processes.linked[0].pid])[0]
+                os.kill(victim, signal.Signals[request.signal])
                 channel.reply(request, killed_at)
             case control.Switchover():
                 if self._role != "active":
@@ -346,15 +275,6 @@ class Keeper:
                 await self._departure.hand_over(request.timeout, request.force, channel.is_readable)
                 self._processes.end(Ending("switchover", "it was asked to hand over"))
                 channel.reply(request, None)
-
-    def _status(self) -> control.EngineStatus:
-        return control.EngineStatus(
-            state=self._state(),
-            history=self._roster.history,
-            pids=[os.getpid(), *(process.pid for process in self._processes.all())],
-            device_pids=self._processes.device_pids(),
-            container=processes.container(),
-        )
 
 
 async def keep(engine: str, is_spare: bool) -> int:

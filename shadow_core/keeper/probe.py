@@ -84,6 +84,12 @@ class Probe:
             probe._headers = [(b"x-data-parallel-rank", b"%d" % replica)]
         return probes
 
+    def by(self, client: EngineClient) -> Self:
+        """For another of the engine's HTTP servers."""
+        probe = copy.copy(self)
+        probe._client = client
+        return probe
+
     @property
     def served(self) -> tuple[str | None, int | None]:
         """The model's name, and the length of its longest sequence."""

@@ -79,6 +79,9 @@ class Heartbeat:
     def step_due(self) -> float:
         return float(self._shared.step_due)
 
+    def reading(self) -> list[float]:
+        return [*self._due, self.step_due, float(self.is_coupled)]
+
     def is_dead(self, wait: float = 0) -> bool:
         """Whether the thread can run no more code, now or within `wait` seconds."""
         mutex = ctypes.byref(self._shared)
@@ -90,6 +93,23 @@ class Heartbeat:
             return False
         _libc.pthread_mutex_unlock(mutex)
         return True
+
+
+class Mirror(Heartbeat):
+    """Of a process on another host, by the readings that come from there."""
+
+    def __init__(self) -> None:
+        super().__init__(-1)
+        self._moments: dict[
+            float, float
+        ] = {}  # theirs, on our clock; one that stands keeps its own
+
+    def follow(self, reading: list[float], taken_at: float) -> None:
+        *theirs, is_coupled = reading
+        shift = time.monotonic() - taken_at + 2 * TICK  # the next reading may take that long
+        self._moments = {due: self._moments.get(due, due and due + shift) for due in theirs}
+        *self._due[:], self._shared.step_due = (self._moments[due] for due in theirs)
+        self.is_coupled = bool(is_coupled)
 
 
 def overdue(engine: Sequence[Heartbeat]) -> float:

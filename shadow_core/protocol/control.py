@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from shadow_core.base.settings import FIRST_EDITION, Listen, Spec
 from shadow_core.protocol import records
 from shadow_core.protocol.history import History, Outcomes, Term
+from shadow_core.protocol.hosts import Part
 from shadow_core.protocol.records import R, Record, Request
 
 Role = Literal["starting", "shadow", "active"]
@@ -59,6 +60,8 @@ class State(Record):
     ended: bool = False
     edition: str = FIRST_EDITION
     is_spare: bool = False  # it may not use its devices until the shadow is promoted or dies
+    needs_devices: bool = False  # on any host: its ranks have accepted its settings
+    servers: int = 1
 
     @property
     def is_draining(self) -> bool:
@@ -88,6 +91,10 @@ class Withdraw(FromWatcher):
 
 class Dismiss(FromWatcher):
     """End the engine to make room for another, unless it has been elected."""
+
+
+class Evict(FromWatcher):
+    """To a deputy, from that of the engine which has been elected: if you serve, end."""
 
 
 class Carried(FromWatcher):
@@ -121,6 +128,7 @@ class EngineStatus(Struct):
     pids: list[int]
     device_pids: list[int]
     container: int
+    parts: list[Part] = []
 
 
 class GetEngineStatus(KeeperRequest[EngineStatus]):

@@ -17,6 +17,7 @@ class EngineSettings(Record):
     kv: str
     cautious: bool  # the last start failed, so take no shortcut
     core_dumps: bool = False
+    first_port: int = 0  # with several hosts: of those on the head where this engine's ranks meet
 
 
 class KeptFiles(Record):

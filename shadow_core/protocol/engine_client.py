@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import socket
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
@@ -58,17 +59,42 @@ class Response:
 
 
 class EngineClient:
+    """It has a tunnel to each of the engine's HTTP servers. If one closes, all do."""
+
     def __init__(self, on_close: Callable[[], None] = lambda: None) -> None:
-        self.tunnel = Tunnel(self._hear, self._lose)
         self.closed = False
         self._on_close = on_close
+        self._tunnels: list[Tunnel] = []
+        self._loads: list[int] = []  # the open requests of each
         self._receivers: dict[int, Receiver] = {}
         self._unsent: set[int] = set()
-        self._ids = itertools.count(1)
+        self._serials = itertools.count(1)
 
-    async def connect(self, folder: Folder, engine: str) -> Self:
-        await self.tunnel.start(transport.connect(folder.http_socket(engine), socket.SOCK_STREAM))
+    async def connect(self, folder: Folder, engine: str, servers: Sequence[int] = (0,)) -> Self:
+        with ExitStack() as unused:
+            paths = (folder.http_socket(engine, server) for server in servers)
+            socks = [unused.enter_context(transport.connect(p, socket.SOCK_STREAM)) for p in paths]
+            unused.pop_all()
+        self._tunnels = [Tunnel(self._hear, self._lose) for _ in socks]
+        self._loads = [0] * len(socks)
+        await asyncio.gather(*map(Tunnel.start, self._tunnels, socks))
+        if self.closed:
+            self.close()
         return self
+
+    def close(self) -> None:
+        for tunnel in self._tunnels:
+            tunnel.close()
+
+    def tunnel_of(self, id: int) -> Tunnel:
+        return self._tunnels[id % len(self._tunnels)]
+
+    def send(self, frame: Frame, together: bool = False) -> None:
+        self.tunnel_of(frame.id).send(frame, together)
+
+    @property
+    def is_behind(self) -> bool:
+        return not all(tunnel.writable.is_set() for tunnel in self._tunnels)
 
     def open(
         self,
@@ -80,8 +106,10 @@ class EngineClient:
         standby: bool = False,
     ) -> int:
         """Begin a request, and return its id. It is open until it is whole or cancelled."""
-        id = next(self._ids)
+        server = self._loads.index(min(self._loads))
+        id = next(self._serials) * len(self._tunnels) + server
         self._receivers[id] = receiver
+        self._loads[server] += 1
         self._unsent.add(id)
 
         def frames() -> Iterator[Frame]:
@@ -96,7 +124,7 @@ class EngineClient:
                 )
             self._unsent.discard(id)
 
-        self.tunnel.feed(frames())
+        self.tunnel_of(id).feed(frames())
         return id
 
     def has_sent(self, id: int) -> bool:
@@ -107,9 +135,14 @@ class EngineClient:
         self._receivers[id] = receiver
 
     def cancel(self, id: int) -> None:
+        if id in self._receivers:
+            self._forget(id)
+            self.send(Close(id))
+
+    def _forget(self, id: int) -> None:
+        del self._receivers[id]
         self._unsent.discard(id)
-        if self._receivers.pop(id, None) is not None:
-            self.tunnel.send(Close(id))
+        self._loads[id % len(self._loads)] -= 1
 
     async def fetch(
         self, head: RequestHead, body: bytes = b"", notes: bytes | None = None, logged: bool = True
@@ -127,12 +160,14 @@ class EngineClient:
     def _hear(self, frame: Frame) -> None:
         if (receiver := self._receivers.get(frame.id)) is not None:
             if type(frame) is Body and not frame.more:
-                del self._receivers[frame.id]
-                self._unsent.discard(frame.id)
+                self._forget(frame.id)
             receiver.hear(frame)
 
     def _lose(self) -> None:
+        if self.closed:
+            return
         self.closed = True
+        self.close()
         self._on_close()
         receivers, self._receivers = self._receivers, {}
         for receiver in receivers.values():

@@ -51,6 +51,13 @@ class Channel:
             file.write(data)
             return self._send(_IN_FILE, [*fds, file.fileno()])
 
+    async def send_in_turn(self, record: Record) -> None:
+        """Wait while the peer is behind."""
+        while True:
+            with suppress(BlockingIOError):
+                return self.send(record)
+            await asyncio.sleep(0.005)
+
     def _send(self, data: bytes, fds: Sequence[int]) -> None:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))]
         self._sock.sendmsg([data], rights if fds else [], socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)

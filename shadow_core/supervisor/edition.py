@@ -33,6 +33,7 @@ def _fixed(spec: Spec) -> dict[str, object]:
         "--h11-max-incomplete-event-size": listen.max_header_bytes,
         "whether the log is JSON": listen.json_logs,
         "--kv-events-config": spec.kv_events,
+        "the number of hosts": spec.peers,
         "--shadow-dir": options.dir,
         "--shadow-join": options.join,
         "--shadow-hold-timeout": options.hold_timeout,

@@ -63,7 +63,7 @@ class Engines:
             self.edition = engine.edition
         if engine:
             engine.ending = state.term.ending
-        if state.is_spare and state.devices and self.roster.with_role("shadow"):
+        if state.is_spare and state.needs_devices and self.roster.with_role("shadow"):
             self.failures = 0
         if self.is_stopping:
             self.roster.tell(state.id, Withdraw())
@@ -155,6 +155,8 @@ class Engines:
 
     async def stop(self) -> None:
         active = {state.id for state in self.roster.with_role("active")}
+        for engine in self.running.values():
+            engine.is_excused = True
         # Shadows go first, or one would take over.
         for group in (self.running.keys() - active, self.running.keys() & active):
             await asyncio.gather(*(self.running[name].keeper.stop() for name in group))

@@ -4,24 +4,26 @@ import asyncio
 import dataclasses
 import itertools
 import os
-import shutil
 import socket
 import time
 from contextlib import suppress
 
 from shadow_core.base import listener, logs, processes
 from shadow_core.base.errors import ShadowError, TransientError
-from shadow_core.base.folder import Folder, default_path, is_locked, is_occupied, remove_home
+from shadow_core.base.folder import Folder, default_path
 from shadow_core.base.logs import log
 from shadow_core.base.settings import FIRST_EDITION, Spec
 from shadow_core.monitoring import sidecar
 from shadow_core.monitoring.sidecar import Sidecar
 from shadow_core.protocol.control import GetSupervisorStatus, Start, SupervisorStatus
+from shadow_core.protocol.hosts import GetHosts, Roll
 from shadow_core.protocol.records import Record
 from shadow_core.protocol.reload import Launch, Reload
 from shadow_core.protocol.transport import Channel, Listener, close_all
+from shadow_core.supervisor import leftovers
 from shadow_core.supervisor.edition import Edition
 from shadow_core.supervisor.engines import Engines
+from shadow_core.supervisor.hosts import Hosts
 from shadow_core.supervisor.reload import Reloading
 
 
@@ -33,6 +35,8 @@ class Supervisor:
         self._gateway = self._keep(sidecar.gateway(spec, sock))
         self._relays = [self._keep(sidecar.relay(spec))] if spec.kv_events else []
         self._gms: dict[str, Sidecar] = {}
+        self._hosts = Hosts(folder, spec.peers, spec.options.hang_timeout, self._news.set)
+        self._epoch = ""  # of the pages that the hosts hold
         self._editions = itertools.count(int(FIRST_EDITION) + 1)
         self._reloading = asyncio.Lock()
         self._stopping: asyncio.Task[None] | None = None
@@ -52,24 +56,44 @@ class Supervisor:
         address = self._spec.listen.url()
         log.info("serving %s once an engine is up; state in %s", address, self._folder.path)
         try:
+            await self._hosts.listen()
             while self._stopping is None or not self._stopping.done():
                 self._news.clear()
                 self._check_sidecars()
                 if (code := self._engines.bury()) is not None:
                     return code
-                self._replenish()
+                if self._hosts.epoch not in (None, self._epoch):
+                    await self._start_afresh()
+                if self._hosts.epoch == self._epoch:
+                    self._replenish()
+                names = [*self._engines.roster.engines]
+                self._hosts.publish(Roll(self._epoch, sorted(names), self._stopping is not None))
                 await self._news.wait()
             return 0
         finally:
             await self._shut_down()
 
+    async def _start_afresh(self) -> None:
+        """Ranks size and check their pages together, so one host's cannot be made alone."""
+        epoch = self._hosts.epoch
+        if self._epoch:
+            log.warning("a host has come back without its pages, so all hosts load anew")
+        await self._engines.stop()
+        self._engines.bury()
+        await asyncio.gather(*(gms.stop() for gms in self._gms.values()))
+        self._epoch, self._gms = epoch or "", {}
+
     async def _converse(self, channel: Channel) -> None:
         request: Record
-        request, fds = await channel.next(GetSupervisorStatus, Reload)
+        request, fds = await channel.next(GetSupervisorStatus, GetHosts, Reload)
         close_all(fds)
         match request:
             case GetSupervisorStatus():
                 channel.reply(request, self._status())
+            case GetHosts():
+                channel.reply(request, self._hosts.statuses())
+            case Reload() if self._spec.peers:
+                raise ShadowError("a worker on several hosts cannot be reloaded")
             case Reload():
                 if self._reloading.locked():
                     raise ShadowError("another reload is under way")
@@ -93,6 +117,7 @@ class Supervisor:
         seconds = self._spec.drain_timeout if drain else 0
         self._stopping = processes.background(self._gateway.stop(seconds))
         self._stopping.add_done_callback(lambda _: self._news.set())
+        self._news.set()
         return self._engines.withdraw()
 
     def _check_sidecars(self) -> None:
@@ -118,7 +143,8 @@ class Supervisor:
     def _start_missing(self) -> None:
         states = self._engines.roster.engines.values()
         devices = {device for state in states for device in state.devices}
-        missing = self._engines.missing(has_devices=bool(devices or self._gms))
+        has_devices = bool(self._gms) or any(state.needs_devices for state in states)
+        missing = self._engines.missing(has_devices)
         if not missing and devices <= self._gms.keys():
             return
         if self._folder.is_deleted():
@@ -133,24 +159,11 @@ class Supervisor:
         self._engines.is_stopping = True
         await self._gateway.stop()
         await self._engines.stop()
+        self._hosts.publish(Roll("", [], False))
         await asyncio.gather(*(part.stop() for part in (*self._relays, *self._gms.values())))
         if not self._folder.is_deleted():
             with suppress(OSError):
-                _clear(self._folder)
-
-
-def _clear(folder: Folder) -> None:
-    """Remove what an earlier run left, and nothing that we did not make."""
-    folder.remove_responses()
-    shutil.rmtree(folder.crashes, ignore_errors=True)
-    for home in folder.engines.glob("*engine-*"):
-        remove_home(home)
-    ours = ["gms-*.held", "gms-*.sock", "gateway.sock", "supervisor.sock", "*.unshared"]
-    ours += ["relay.sock", "relay-*.count"]
-    ours += [path.name for path in (folder.history, folder.gateway_record, folder.failed_start)]
-    for pattern in ours:
-        for path in folder.path.glob(pattern):
-            path.unlink(missing_ok=True)
+                leftovers.clear(self._folder)
 
 
 async def supervise() -> int:
@@ -162,12 +175,7 @@ async def supervise() -> int:
         if not listen.uds:
             listen = dataclasses.replace(listen, port=sock.getsockname()[1])
         folder = Folder.create(spec.options.dir or default_path(listen.port, listen.uds))
-        folder.claim("supervisor")
-        folder.claim("gateway")
-        gms_runs = any(map(is_locked, folder.path.glob("gms-*.lock")))
-        if gms_runs or any(map(is_occupied, folder.engines.iterdir())):
-            raise ShadowError(f"{folder.path} is in use by a GMS or engine; add --shadow-join")
-        _clear(folder)
+        leftovers.take(folder)
         options = dataclasses.replace(spec.options, dir=str(folder.path))
         spec = dataclasses.replace(spec, options=options, listen=listen)
         sidecar.announce_gateway(folder, spec)

@@ -5,6 +5,8 @@ import os
 from typing import Any
 
 from shadow_core.base import settings
+from shadow_core.base.errors import ShadowError
+from shadow_core.base.peers import Peers, Share
 from shadow_core.base.settings import IN_ENGINE_VARIABLE, Listen, Options
 from shadow_core.in_engine import plugin
 from shadow_core.in_engine.hooks import Original
@@ -15,7 +17,7 @@ _SWITCHES = """
     enable_memory_saver enable_weights_cpu_backup cuda_graph_persistence torchao_config
     enable_hierarchical_cache enable_lmcache enable_flexkv enable_hisparse enable_unified_memory
     kv_events_config enable_eplb enable_pdmux dllm_algorithm cpu_offload_gb
-    nccl_port dist_init_addr delete_ckpt_after_loading skip_tokenizer_init
+    delete_ckpt_after_loading skip_tokenizer_init
     incremental_streaming_output checkpoint_engine_wait_weights_before_ready
     enable_paged_experts enable_unified_cache_external_linker gated_launch_port
     remote_instance_weight_loader_start_seed_via_transfer_engine
@@ -25,7 +27,7 @@ _SWITCHES = """
 _COUNTS = """
     moe_dp_size pp_size pipeline_parallel_size
     attn_cp_size dcp_size dwdp_size dense_dwdp_size shared_experts_dwdp_size
-    nnodes tokenizer_worker_num detokenizer_worker_num
+    tokenizer_worker_num detokenizer_worker_num
 """
 _VARIABLES = ("SGLANG_RUST_SERVER", "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING")
 # The options that name a file which an engine reads as it starts.
@@ -91,6 +93,16 @@ def listen_of(args: argparse.Namespace) -> Listen:
     )
 
 
+def peers_of(args: argparse.Namespace) -> Peers | None:
+    if args.nnodes <= 1:
+        return None
+    host, _, port = (args.dist_init_addr or "").strip().rpartition(":")
+    if not (host and port.isdecimal()):
+        raise ShadowError("--nnodes needs --dist-init-addr HOST:PORT")
+    share, health = Share(args.node_rank, 1, args.nnodes), ("/health", "/health_generate", "/ping")
+    return Peers(host.strip("[]"), int(port), share, args.node_rank == 0, health)
+
+
 def pinned(args: argparse.Namespace) -> dict[str, str]:
     """The option that holds every engine to the commit that the hub's name stands for now."""
     from shadow_core.in_engine import hub
@@ -120,4 +132,5 @@ def _become_worker(args: argparse.Namespace, options: Options) -> None:
         versions.admin_key(args),
         drain_timeout=0 if _is_on("SGLANG_FORCE_SHUTDOWN") else None,
         snapshot=snapshot,
+        peers=peers_of(args),
     )

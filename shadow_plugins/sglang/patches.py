@@ -66,6 +66,11 @@ def table() -> list[Hook]:
             fires=False,
             optional=True,
         ),
+        Hook(
+            "sglang.srt.entrypoints.engine:launch_dummy_health_check_server",
+            server.leave_health_to_supervisor,
+            fires=False,
+        ),
         Hook(f"{_MANAGER}.generate_request", streams.generate, ("self", "obj")),
         Hook(f"{_MANAGER}._tokenize_texts", streams.tokenize, ("self", "texts"), fires=False),
         Hook(f"{_MANAGER}._send_one_request", streams.send_one, ("self", "tokenized_obj")),

@@ -3,24 +3,16 @@
 With DP attention they are *coupled*: each pass of one's loop waits for all the others.
 """
 
-import argparse
 import functools
 import time
 from collections.abc import Callable
 from typing import Any
 
-from shadow_core.base import ports
 from shadow_core.in_engine.hooks import Original
-from shadow_plugins.sglang import ranks, versions
+from shadow_plugins.sglang import ranks
 from shadow_plugins.sglang.lockstep import Notice
 
 _IDLE_POLL_MS = 500
-
-
-def take_own_ports(args: argparse.Namespace) -> None:
-    """Coupled replicas talk on ports that SGLang derives from the public one."""
-    if versions.couples_replicas(args):
-        args.dist_init_addr = f"127.0.0.1:{ports.claim()}"
 
 
 def make_process(original: Original, process: Any, *args: Any, **kwargs: Any) -> None:

@@ -3,11 +3,12 @@
 import argparse
 from typing import Any
 
+from shadow_core.base import ports
 from shadow_core.in_engine import hub, identity, keeper_link, metrics, snapshot
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import frontend
 from shadow_core.in_engine.streams.routes import USUAL, Answers, Change, Routes, Stored
-from shadow_plugins.sglang import replicas
+from shadow_plugins.sglang import versions
 
 _REFUSED = """
     /update_weights_from_disk /update_weights_from_tensor /update_weights_from_distributed
@@ -33,6 +34,20 @@ ROUTES = Routes(
 )
 
 
+def _take_own_ports(args: argparse.Namespace) -> None:
+    """The user's, or those that follow from the public one, would be every engine's."""
+    host = str(args.dist_init_addr).strip().rpartition(":")[0]
+    args.nccl_port = args.dist_init_addr = None
+    if first := keeper_link.settings().first_port:
+        args.dist_init_addr = f"{host}:{first}"
+    elif versions.couples_replicas(args):
+        args.dist_init_addr = f"127.0.0.1:{ports.claim()}"
+
+
+def leave_health_to_supervisor(_original: Original, *_: Any) -> None:
+    """On a follower, where each engine would open the one port for it."""
+
+
 def read_options(original: Original, cls: Any, args: argparse.Namespace) -> Any:
     """Turn the user's options into those of one engine of the worker."""
     link = keeper_link.connect()
@@ -44,7 +59,7 @@ def read_options(original: Original, cls: Any, args: argparse.Namespace) -> Any:
         identity.check(link, identity.describe(options, snapshot.named_files(args), folders))
         if args.enable_trace:
             frontend.refuse_standbys("tracing")
-        replicas.take_own_ports(args)
+        _take_own_ports(args)
         metrics.keep_apart(needed=args.enable_metrics)
         link.before_parking(metrics.forget)
         # The public address and its TLS are the gateway's, and the keeper does the warm-up.

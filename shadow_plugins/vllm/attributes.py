@@ -34,8 +34,9 @@ ATTRIBUTES = {
         revision runner_type""",
     "vllm.config:ParallelConfig": """
         assigned_physical_gpu_ids cp_kv_cache_interleave_size data_parallel_index
-        data_parallel_size decode_context_parallel_size enable_expert_parallel
-        pipeline_parallel_size tensor_parallel_size world_size""",
+        data_parallel_rank_local data_parallel_size decode_context_parallel_size
+        enable_expert_parallel nnodes_within_dp pipeline_parallel_size tensor_parallel_size
+        world_size""",
     "vllm.config:LoggingConfig": "formatter>=0.35 pylogging_config_file>=0.32",
     "vllm.config:SchedulerConfig": "max_num_queued_reqs>=0.32 max_num_queued_tokens>=0.32",
     "vllm.config:SpeculativeConfig": "method model num_speculative_tokens",
@@ -63,13 +64,14 @@ ATTRIBUTES = {
         request_id stop_reason routed_experts? new_sampling_mask? prompt_token_id_logprobs?
         error?""",
     f"{_ENGINE}:EngineCoreRequest": """
-        current_wave data_parallel_rank prompt_token_ids request_id sampling_params""",
+        client_index current_wave data_parallel_rank prompt_token_ids request_id sampling_params""",
     f"{_ENGINE}:EngineCoreRequestType": "ADD UTILITY WAKEUP",
     f"{_ENGINE}.async_llm:AsyncLLM": "abort engine_core output_processor scheduler_config>=0.32",
     f"{_ENGINE}.async_llm:AsyncLLM.abort": "internal",
     f"{_ENGINE}.async_llm:AsyncLLM.add_request": "params",
     f"{_ENGINE}.async_llm:AsyncLLM.generate": "sampling_params",
-    f"{_ENGINE}.core_client:AsyncMPClient": "_send_input add_request_async core_engines",
+    f"{_ENGINE}.core_client:AsyncMPClient": """
+        _send_input add_request_async client_index core_engines""",
     f"{_ENGINE}.core_client:DPLBAsyncMPClient": "get_core_engine_for_request",
     f"{_ENGINE}.detokenizer:FastIncrementalDetokenizer": "stream skip_special_tokens tokenizer",
     f"{_ENGINE}.output_processor:OutputProcessor": "process_outputs request_states",

@@ -11,17 +11,17 @@ from shadow_core.base import settings
 from shadow_core.base.settings import IN_ENGINE_VARIABLE, Listen, Options
 from shadow_core.in_engine import plugin
 from shadow_core.in_engine.hooks import Original
-from shadow_plugins.vllm import versions
+from shadow_plugins.vllm import layout, versions
 
 _SWITCHES = """
-    grpc grpc_port headless enable_elastic_ep enable_eplb enable_fault_tolerance
+    grpc grpc_port enable_elastic_ep enable_eplb enable_fault_tolerance
     kv_transfer_config kv_offloading_size ec_transfer_config ec_events_config
     weight_transfer_config enable_sleep_mode enable_cumem_allocator enable_extensible_kv_cache
     cpu_offload_gb offload_group_size calculate_kv_scales checkpoint_prepare_on_startup
     data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb
     mm_encoder_only tokens_only skip_tokenizer_init
 """
-_COUNTS = "api_server_count nnodes prefill_context_parallel_size"
+_COUNTS = "prefill_context_parallel_size"
 _VARIABLES = ("VLLM_USE_RUST_FRONTEND",)
 # The options that name a file which an engine reads as it starts.
 _FILES = """
@@ -39,9 +39,8 @@ def unsupported(args: argparse.Namespace) -> dict[str, Any]:
     found |= {name: os.environ.get(name, "0") not in ("", "0") for name in _VARIABLES}
     found["VLLM_DP_SIZE above 1"] = os.environ.get("VLLM_DP_SIZE", "1") not in ("", "0", "1")
     found["--data-parallel-rank"] = given.get("data_parallel_rank") is not None
-    found["--data-parallel-start-rank"] = given.get("data_parallel_start_rank") is not None
-    everywhere, here = args.data_parallel_size, args.data_parallel_size_local
-    found["--data-parallel-size-local below --data-parallel-size"] = here not in (None, everywhere)
+    starts_later = given.get("data_parallel_start_rank") is not None
+    found["--data-parallel-start-rank without --headless"] = starts_later and not args.headless
     for name, refused in (
         ("distributed_executor_backend", ("ray", "external_launcher")),
         ("data_parallel_backend", ("ray",)),
@@ -139,4 +138,6 @@ def _become_worker(args: argparse.Namespace, options: Options) -> None:
         drain_timeout=drain,
         snapshot=snapshot,
         kv_events=kv_events.settings_of(args),
+        peers=layout.peers_of(args),
+        servers=layout.servers_of(args),
     )

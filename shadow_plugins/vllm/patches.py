@@ -50,7 +50,7 @@ def table() -> list[Hook]:
             fires=False,
         ),
         metrics.HOOK,
-        Hook("vllm.entrypoints.cli.serve:run_server", server.run_server),
+        Hook("vllm.entrypoints.cli.serve:ServeSubcommand.cmd", server.run),
         *frontend.hooks(server.ROUTES),
         Hook("vllm.renderers.base:BaseRenderer.__init__", streams.make_renderer),
         Hook(versions.TOKENIZE, streams.tokenize, fires=False, one_object=True),

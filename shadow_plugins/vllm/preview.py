@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from shadow_plugins.vllm import command
+from shadow_plugins.vllm import command, layout
 
 STARTS = ("vllm serve",)
 # What `keepable.why_not` will make of each family of models. Any other keeps its cache.
@@ -39,6 +39,7 @@ def describe(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "unsupported": command.unsupported(args),
         "listen": command.listen_of(args),
+        "peers": layout.peers_of(args),
         "model": args.hf_config_path or args.model_tag or args.model,
         "revision": args.revision,
         "overrides": args.hf_overrides,

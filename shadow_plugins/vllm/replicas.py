@@ -43,5 +43,6 @@ async def add_standby(client: Any, request: Any) -> None:
     if not are_several(client):
         return await client.add_request_async(request)  # type: ignore[no-any-return]
     request.current_wave, request.data_parallel_rank = -1, request.data_parallel_rank or 0
+    request.client_index = client.client_index
     await client._send_input(EngineCoreRequestType.ADD, request, core_of(client, request))
     return None

@@ -7,7 +7,7 @@ from shadow_core.in_engine import hub, identity, keeper_link, metrics, snapshot
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import frontend
 from shadow_core.in_engine.streams.routes import USUAL, Answers, Change, Events, Routes, Stored
-from shadow_plugins.vllm import media, versions
+from shadow_plugins.vllm import layout, media, versions
 
 _REFUSED = """
     /sleep /wake_up /pause /resume /collective_rpc /scale_elastic_ep /release_kv_cache_memory
@@ -47,26 +47,27 @@ def prepare(args: argparse.Namespace) -> None:
     with link.guard():
         snapshot.restore(args)
         versions.give_up_kv_mapping(args)
-        args.api_server_count = 1  # with data parallelism, vLLM's default is one for each replica
+        args.api_server_count = layout.servers_of(args)
+        layout.take_own_ports(args, keeper_link.settings().first_port)
         folders = [args.model_tag or args.model, args.tokenizer, args.hf_config_path]
         folders += [args.generation_config, *(lora.path for lora in args.lora_modules or ())]
         options = {name: str(getattr(args, name, None)) for name in _SHAPE_ANSWERS.split()}
         identity.check(link, identity.describe(options, snapshot.named_files(args), folders))
         if args.middleware or args.otlp_traces_endpoint:
             frontend.refuse_standbys("--middleware" if args.middleware else "tracing")
-        metrics.keep_apart()
+        metrics.keep_apart(needed=args.api_server_count > 1)
         media.keep_ring_apart()
         link.before_parking(metrics.forget)
 
 
-async def run_server(original: Original, args: argparse.Namespace, **options: Any) -> None:
+def run(original: Original, args: argparse.Namespace) -> None:
     link = keeper_link.connect()
     # The public address and its TLS are the gateway's.
     args.uds = link.folder.http_socket(link.engine)
     args.ssl_keyfile = args.ssl_certfile = args.ssl_ca_certs = None
     args.enable_ssl_refresh = False
     with link.explain("vLLM"), hub.downloads():
-        await original(args, **options)
+        original(args)
 
 
 def propagate_error(_original: Original, _processor: Any, error: Exception) -> None:

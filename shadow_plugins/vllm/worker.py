@@ -9,7 +9,7 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.in_engine import hub, keeper_link, kv_layout, plugin
 from shadow_core.in_engine.hooks import Original
 from shadow_core.journal.rows import Units
-from shadow_plugins.vllm import keepable, replicas, versions
+from shadow_plugins.vllm import keepable, layout, replicas, versions
 
 if TYPE_CHECKING:
     from shadow_core.in_engine.memory.rank import Rank
@@ -72,7 +72,9 @@ def init_device(original: Original, wrapper: Any) -> None:
 
                 set_assigned_physical_gpu_ids(ids)
             visible = current_platform.logical_device_id_to_visible_device_id
-            device = torch.device("cuda", visible(earlier + worker.local_rank))
+            device = torch.device(
+                "cuda", visible(layout.first_device(worker.parallel_config) + worker.local_rank)
+            )
         number, fingerprint = earlier + worker.rank, _fingerprint(worker.vllm_config)
         share = {"--gpu-memory-utilization": worker.cache_config.gpu_memory_utilization}
         _rank = Rank(link, device_name(device), number, fingerprint, _CACHE_KEYS, share)

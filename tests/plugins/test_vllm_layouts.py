@@ -1,5 +1,6 @@
 """vLLM on several ranks: replicas, with and without shared experts, and a pipeline."""
 
+import re
 import signal
 
 import pytest
@@ -13,6 +14,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.extended]
 
 BLOCK, ANSWER = 32, 70
 REPLICAS = ["--data-parallel-size", 2]
+ONE_SERVER = ["--api-server-count", 1]
 
 
 def on(replica):
@@ -46,7 +48,7 @@ def finished_on(worker):
 
 def test_each_stream_goes_back_to_the_replica_with_its_cache(serve):
     worker = serve(*setups.vllm(), *REPLICAS)
-    assert len(worker.armed()["device_pids"]) == 2
+    assert len(worker.armed()["device_pids"]) == 2  # and, as with stock, as many API servers
     earlier = [prompt_of(n, 2 * BLOCK + 5) for n in range(2)]
     assert [hits(worker, earlier[replica], replica) for replica in range(2)] == [0, 0]
     prompts = [prompt_of(10 + n, 3 * BLOCK + 5) for n in range(4)]
@@ -64,6 +66,7 @@ def test_each_stream_goes_back_to_the_replica_with_its_cache(serve):
     assert all(stream.finished().text() == wholes[0] for stream in busy)
     assert worker.metrics()[CONTINUED] == 7
     assert finished_on(worker) == [4, 3]
+    assert len({*re.findall(r"ApiServer_(\d).*POST /v1/completions", worker.log)}) == 2
     # Had a stream gone on elsewhere, both replicas would have its prompt.
     for prompt in (*earlier, *prompts):
         assert sorted(bool(hits(worker, prompt, r)) for r in range(2)) == [False, True]
@@ -71,7 +74,10 @@ def test_each_stream_goes_back_to_the_replica_with_its_cache(serve):
 
 @pytest.mark.parametrize("venv", ["vllm-oldest"])
 def test_one_lost_journal_makes_every_replica_cold(serve, venv):
-    worker, prompt = serve(*setups.vllm(venv=venv), *REPLICAS), prompt_of(0, 2 * BLOCK + 5)
+    worker, prompt = (
+        serve(*setups.vllm(venv=venv), *REPLICAS, *ONE_SERVER),
+        prompt_of(0, 2 * BLOCK + 5),
+    )
     worker.armed()
     assert [hits(worker, prompt, replica) for replica in (0, 1, 0, 1)] == [0, 0, 64, 64]
     whole = answer(worker, prompt, cache_salt="whole").finished().text()
@@ -86,7 +92,7 @@ def test_one_lost_journal_makes_every_replica_cold(serve, venv):
 
 def test_coupled_replicas_go_on_together(serve):
     command = setups.vllm(families.written("experts"))
-    flags = [*REPLICAS, "--dtype", "bfloat16"]  # each has a slice of every expert
+    flags = [*REPLICAS, *ONE_SERVER, "--dtype", "bfloat16"]  # each has a slice of every expert
     worker = serve(*command, *flags, plugins=["collectives"])
     worker.armed()
     prompt, dictated = prompt_of(0, 3 * BLOCK + 5), {"allowed_token_ids": [TOKEN], "logprobs": 0}

@@ -16,13 +16,13 @@ from shadow_core.protocol.tunnel import Body, Close, Notes, Pause, Tunnel
 from tests.harness import ROOT
 
 MISSPELT = """
-from shadow_core.keeper.engine_processes import EngineProcesses
+from shadow_core.keeper.crew import Crew
 from shadow_core.protocol import engine
 
-async def give(processes: EngineProcesses) -> None:
-    await processes.order(engine.Hlat("a"))
-    await processes.order(engine.Halt(linage="a"))
-    (await processes.order(engine.Describe()))[0].devcie
+async def give(crew: Crew) -> None:
+    await crew.order(engine.Hlat("a"))
+    await crew.order(engine.Halt(linage="a"))
+    (await crew.order(engine.Describe()))[0].devcie
 """
 ids, maybe_bytes = st.integers(0, 2**40), st.none() | st.binary()
 frames = st.one_of(

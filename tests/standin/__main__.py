@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from shadow_core.base import settings
+from shadow_core.base.peers import Peers, Share
 from shadow_core.in_engine import launch, snapshot
 from shadow_core.in_engine.hooks import Hooks
 from tests.standin import model
@@ -30,6 +31,9 @@ parser.add_argument("--keep-alive", type=float, default=5)
 parser.add_argument("--shutdown-timeout", type=float)
 parser.add_argument("--json-logs", action="store_true")
 parser.add_argument("--shared-memory", action="store_true", help="make files in /dev/shm")
+parser.add_argument("--nnodes", type=int, default=1)
+parser.add_argument("--node-rank", type=int, default=0)
+parser.add_argument("--master-port", type=int)
 parser.add_argument("--cuda", action="store_true")
 parser.add_argument("--pointers", action="store_true", help="the loader notes GPU addresses")
 for name in ("uds", "api-key", "ssl-certfile", "ssl-keyfile"):
@@ -38,11 +42,11 @@ settings.add_flags(parser)
 args = parser.parse_args()
 
 if settings.IN_ENGINE_VARIABLE in os.environ:
-    from tests.standin import server
+    from tests.standin import rank, server
 
     if args.config:
         vars(args).update(json.loads(Path(snapshot.copy_of(args.config)).read_text()))
-    server.main(vars(args))
+    (rank if args.node_rank else server).main(vars(args))
 else:
     with settings.refusals():
         listen = settings.Listen(
@@ -54,6 +58,10 @@ else:
         hooks = Hooks("shadow-engine", [], [])
         hooks.checked = [hooks.version]
         (files := snapshot.Snapshot()).keep(args.config)
+        peers = None
+        if args.nnodes > 1:
+            share = Share(args.node_rank, 1, args.nnodes)
+            peers = Peers("127.0.0.1", args.master_port, share, not args.node_rank, ("/health",))
         launch.become_worker(
             hooks,
             options,
@@ -61,4 +69,5 @@ else:
             args.api_key,
             drain_timeout=args.shutdown_timeout,
             snapshot=files,
+            peers=peers,
         )

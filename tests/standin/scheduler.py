@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +64,9 @@ class Device:
     def __init__(self, me, args):
         self.checkpoint, self.place, self.packing = args["key"], args["place"], args["packing"]
         fingerprint = {name: args[name] for name in ("model", "key", "engine", "kv_dtype")}
-        self.rank = Rank(me, HOST, 0, fingerprint, ["kv_dtype"], {"--share": args["share"]})
+        self.rank = Rank(
+            me, HOST, args["node_rank"], fingerprint, ["kv_dtype"], {"--share": args["share"]}
+        )
         self.rank.load(lambda: self, kind=KeyWeights)
         size = self.rank.kv_budget(lambda: args["kv_bytes"] or PAGE, fixed=bool(args["kv_bytes"]))
         self.kv = words(address := self.rank.kv.take(size), BLOCKS)
@@ -183,6 +185,13 @@ def misbehave(parking, text):
         subprocess.run([sys.executable, "-c", spin], check=True)
 
 
+def meet_ranks(count):
+    if not count:
+        return []
+    with socket.create_server(("127.0.0.1", keeper_link.settings().first_port)) as server:
+        return [server.accept()[0] for _ in range(count)]
+
+
 def main(args, link):
     keeper_link.install(Hooks("shadow-engine", [], []))
     me = keeper_link.connect()
@@ -208,6 +217,7 @@ def main(args, link):
                 for _ in range(32):
                     download.write(bytes(2 << 20))
                     time.sleep(0.5)
+        others = meet_ranks(args["nnodes"] - 1)
         cache, inbox, running = Cache(device), queue.SimpleQueue(), {}
         kept = kept_cache.KeptCache(me, cache, device.checksums)
         parking = Parking(me, kept, lambda: inbox.put({}), on_gpu=False)
@@ -240,6 +250,12 @@ def main(args, link):
                     device.command(cache, text)
                     misbehave(parking, text)
             time.sleep(args["step"])
+            for rank in others:
+                with suppress(OSError):
+                    rank.sendall(b".")
+                    if rank.recv(1):
+                        continue
+                time.sleep(3600)  # as a collective that waits for its timeout
             link.sendall(json.dumps([[id, *next(g)] for id, g in running.items()]).encode() + b"\n")
             parking.step_finished()
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
+import itertools
 import json
 import logging
+import os
 import socket
 import sys
 import threading
@@ -13,6 +15,7 @@ from typing import Any
 from shadow_core.base import asgi
 from shadow_core.base.asgi import App, Event, Receive, Scope, Send
 from shadow_core.base.errors import error_body
+from shadow_core.base.folder import try_lock
 from shadow_core.base.logs import log
 from shadow_core.in_engine import metrics
 from shadow_core.in_engine.hooks import Hook, Original
@@ -27,8 +30,9 @@ from shadow_core.in_engine.streams.tunnel_server import TunnelServer
 from shadow_core.monitoring.heartbeat import FRONTEND, TICK
 from shadow_core.protocol import engine as messages
 
+_NO_STANDBYS = "SHADOW_ENGINE_NO_STANDBYS"  # a variable, which each of the servers inherits
+
 _tasks: list[asyncio.Task[None]] = []
-_takes_standbys = True
 _parked = threading.Event()
 is_parked = _parked.is_set  # then every request is a standby
 
@@ -88,7 +92,7 @@ class _Outer:
         self._bare_app, self._link, self._routes = config.app, link, routes
         self._root_path = getattr(config.app, "root_path", "")
         self._readmission = Readmission()
-        self.serving = False
+        self._takes_standbys = _NO_STANDBYS not in os.environ
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request: Request = scope[REQUEST_KEY]
@@ -102,11 +106,11 @@ class _Outer:
             message = f"{route} is not available with a shadow engine: a takeover would undo it"
             headers = [(b"content-type", b"application/json")]
             await asgi.respond(send, 409, headers, error_body(409, message))
-        elif request.is_standby and not (_takes_standbys and answers):
+        elif request.is_standby and not (self._takes_standbys and answers):
             request.decline()
         elif answers and request.notes is not None:
             await self._continue(answers, scope, receive, send)
-        elif route in self._routes.replayed and self.serving:
+        elif route in self._routes.replayed:
             await self._remember(route, scope, receive, send)
         else:
             await self._app(scope, receive, send)
@@ -156,8 +160,7 @@ class _Outer:
 
 def refuse_standbys(because: str) -> None:
     """For an engine in which a request has effects that must not come twice."""
-    global _takes_standbys
-    _takes_standbys = False
+    os.environ[_NO_STANDBYS] = "1"
     log.info("with %s, streams are replayed only after a death, so they pause for longer", because)
 
 
@@ -184,6 +187,12 @@ def hooks(routes: Routes) -> list[Hook]:
     ]
 
 
+def _take_number(link: KeeperLink) -> int:
+    """The lowest that no other HTTP server of the engine has."""
+    home = link.folder.engines / link.engine
+    return next(n for n in itertools.count() if try_lock(home / f"http{n}.lock") is not None)
+
+
 async def _start_server(
     routes: Routes, original: Original, server: Any, sockets: list[socket.socket] | None = None
 ) -> None:
@@ -197,7 +206,7 @@ async def _start_server(
     responses = None
     if routes.stored and (theirs := getattr(config.app.state, "openai_serving_responses", None)):
         responses = Responses(theirs, routes.stored, link.folder.responses)
-    tunnels = TunnelServer(app, server, link.folder.http_socket(link.engine))
+    tunnels = TunnelServer(app, server, link.folder.http_socket(link.engine, _take_number(link)))
 
     async def serve() -> None:
         with link.guard():
@@ -219,7 +228,6 @@ async def _start_server(
 
     def open_to_clients(_: messages.Serve) -> None:
         metrics.forget()  # the standbys that came and went
-        app.serving = True
         _parked.clear()
         if responses is not None:
             responses.open()
