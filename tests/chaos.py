@@ -5,6 +5,7 @@ python -m tests.chaos --faults 20 --engine vllm
 """
 
 import argparse
+import os
 import random
 import shutil
 import signal
@@ -323,6 +324,7 @@ if __name__ == "__main__":
     parser.add_argument("--engine", choices=["standin", "vllm", "sglang"], default="standin")
     args = parser.parse_args()
     home = Path(tempfile.mkdtemp(prefix="chaos-"))
+    os.nice(19)  # or whatever else runs here would starve a start, whose priority is lowered
     print("logs in", home, flush=True)
     if args.engine == "standin":
         command = [*STANDIN, "--shadow-hang-timeout", 2, "--quirks", home / "quirk"]

@@ -73,10 +73,10 @@ def model(tmp_path):
 @pytest.mark.parametrize("venv", ["vllm-oldest", "sglang-newest"])
 def test_every_refusal_is_named_at_once(venv, model):
     (model / "options.yaml").write_text("cpu-offload-gb: 4")
-    options = ["--config", model / "options.yaml", "--nnodes", 2]
+    options = ["--config", model / "options.yaml", "--nnodes", 2, "--node-rank", 1]
     options += ["--shadow-engine", "--shadow-hang-timeout", 0.1, "--ssl-certfile", "missing.pem"]
     verdict = doctor("PYTORCH_ALLOC_CONF=expandable_segments:True", *start(venv), model, *options)
-    names = ["--cpu-offload-gb", "--nnodes above 1", "-hang-timeout", "missing.pem", "expandable"]
+    names = ["--cpu-offload-gb", "-hang-timeout", "missing.pem", "expandable", "--nnodes"]
     for name, refusal in zip(names, verdict["refused"], strict=True):
         assert name in refusal
     assert verdict["cache"] == "kept"

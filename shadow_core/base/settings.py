@@ -13,7 +13,7 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from shadow_core.base.errors import EXIT_REFUSED, ShadowError
-from shadow_core.base.peers import Peers
+from shadow_core.base.peers import Peers, Share
 
 # Set in all processes of an engine. TensorRT-LLM passes on only variables with its own prefix.
 IN_ENGINE_VARIABLE = "TRTLLM_SHADOW_ENGINE_MEMBER"
@@ -262,6 +262,8 @@ class KvEvents:
     high_water_mark: int
     replayed_batches: int
     cleared: Any  # the engine's event for an empty cache
+    binds: bool = True  # the publishing socket; otherwise it connects
+    replays_topic: bool = True
 
 
 @dataclass(frozen=True)
@@ -279,6 +281,12 @@ class Spec:
     kv_events: KvEvents | None = None
     peers: Peers | None = None
     servers: int = 1  # an engine's HTTP processes
+
+    def publishing_replicas(self) -> list[int]:
+        """Those whose KV events come from this host, since it has their first rank."""
+        count = len(self.kv_events.endpoints) if self.kv_events else 0
+        share = self.peers.share if self.peers else Share(0, 1, 1)
+        return [n for n in range(count) if n * share.total // count in share.places]
 
 
 def in_use(args: argparse.Namespace, switches: str, counts: str) -> dict[str, Any]:

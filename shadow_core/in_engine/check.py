@@ -78,7 +78,7 @@ def read_command(package: str, words: list[str]) -> dict[str, Any]:
         refused.append("--shadow-router with --uds needs --shadow-advertise")
     attempt(listener.tls_context, facts["listen"])
     attempt(check_allocator)
-    attempt(launch.check_peers, facts.get("peers"), options)
+    attempt(launch.check_peers, attempt(facts["peers_of"], args), options)
     attempt(plugin.checked, package)
     deferred = ("cold", "--shadow-kv deferred") if options.kv == "deferred" else None
     return reading | {

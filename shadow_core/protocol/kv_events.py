@@ -9,6 +9,10 @@ SOCKET = "relay"
 KEY_BYTES = 12
 
 
+def split_keys(keys: bytes) -> list[bytes]:
+    return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
+
+
 class CacheNews(Record, kw_only=True):
     replica: int = 0
     since: float = 0  # when the sender began to serve: news from before a takeover is void after it
@@ -25,6 +29,13 @@ class Holdings(CacheNews):
     """All that the sender has cached. Whatever else was announced is gone."""
 
     keys: bytes  # one after another, which is far quicker to send than a list
+    wants_answer: bool = False
+
+
+class Unannounced(Record):
+    """The relay's answer: those of the holdings that subscribers do not know, in their order."""
+
+    keys: bytes
 
 
 class Cleared(CacheNews):

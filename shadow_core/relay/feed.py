@@ -11,17 +11,15 @@ import zmq.asyncio
 
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.settings import KvEvents
-from shadow_core.protocol.kv_events import KEY_BYTES, Batch, CacheNews, Holdings
+from shadow_core.protocol.kv_events import Batch, CacheNews, Holdings, split_keys
 
 END_OF_REPLAY = b"\xff" * 8
 REMOVALS_IN_A_BATCH = 1000
 
 
-def _open(kind: int, endpoint: str, high_water_mark: int) -> zmq.Socket[bytes]:
-    """The engines' rule: a publisher connects to an address that names one host."""
+def _open(kind: int, endpoint: str, high_water_mark: int, binds: bool = True) -> zmq.Socket[bytes]:
     sock: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
     sock.set_hwm(high_water_mark)
-    binds = kind == zmq.ROUTER or "*" in endpoint or "::" in endpoint or "ipc://" in endpoint
     try:
         (sock.bind if binds else sock.connect)(endpoint)
     except zmq.ZMQError as error:
@@ -35,7 +33,7 @@ class Feed:
         """`counter` is a file, so that the numbers go on after the relay's own death."""
         self._settings, self._replica, self._topic = settings, replica, settings.topic.encode()
         endpoint, replay_endpoint = settings.endpoints[replica]
-        self._subscribers = _open(zmq.PUB, endpoint, settings.high_water_mark)
+        self._subscribers = _open(zmq.PUB, endpoint, settings.high_water_mark, settings.binds)
         room = 2 * (settings.replayed_batches + 1)  # or a whole replay would lose its end
         self._askers = _open(zmq.ROUTER, replay_endpoint, room) if replay_endpoint else None
         self._recent: deque[tuple[bytes, bytes]] = deque(maxlen=settings.replayed_batches)
@@ -57,13 +55,16 @@ class Feed:
                 else:
                     self._announced.clear()
         elif isinstance(news, Holdings):
-            held = {news.keys[at : at + KEY_BYTES] for at in range(0, len(news.keys), KEY_BYTES)}
+            held = set(split_keys(news.keys))
             gone = [key for key in reversed(self._announced) if key not in held]  # ends first
             removals = [msgspec.Raw(self._announced.pop(key)) for key in gone]
             for start in range(0, len(removals), REMOVALS_IN_A_BATCH):
                 self._publish_own(removals[start : start + REMOVALS_IN_A_BATCH])
         else:
             self.clear()
+
+    def unannounced(self, keys: bytes) -> bytes:
+        return b"".join(key for key in split_keys(keys) if key not in self._announced)
 
     def clear(self) -> None:
         self._announced.clear()
@@ -89,4 +90,5 @@ class Feed:
             first = int.from_bytes(request[1])
             wanted = [(self._topic, *b) for b in self._recent if int.from_bytes(b[0]) >= first]
             for frames in (*wanted, (b"", END_OF_REPLAY, b"")):
-                await askers.send_multipart((asker, b"", *frames))
+                skipped = 0 if self._settings.replays_topic else 1
+                await askers.send_multipart((asker, b"", *frames[skipped:]))

@@ -40,6 +40,11 @@ class Follower:
         self._roll, self._epoch, self._is_connected = hosts.Roll("", [], False), "", False
         self._deputies: dict[str, Watched] = {}
         self._gms: dict[str, Sidecar] = {}
+        self._relays = [self._keep(sidecar.relay(spec))] if spec.publishing_replicas() else []
+
+    def _keep(self, part: Sidecar) -> Sidecar:
+        part.failed.add_done_callback(lambda _: self._news.set())
+        return part
 
     async def run(self) -> int:
         stops: asyncio.Queue[bool] = asyncio.Queue()
@@ -53,7 +58,7 @@ class Follower:
         finally:
             for task in work:
                 task.cancel()
-            await self._give_up_all()
+            await asyncio.gather(self._give_up_all(), *(part.stop() for part in self._relays))
 
     async def _outlast(self, stops: asyncio.Queue[bool]) -> None:
         """Until we are asked to stop. If the head is draining too, it needs this host for that."""
@@ -113,9 +118,9 @@ class Follower:
             if (roll := self._roll).epoch != self._epoch:
                 await self._give_up_all()
                 self._epoch = roll.epoch
-            for gms in self._gms.values():
-                if gms.failed.done():
-                    raise TransientError(gms.failed.exception())
+            for part in (*self._relays, *self._gms.values()):
+                if part.failed.done():
+                    raise TransientError(part.failed.exception())
             try:
                 self._start_missing(roll)
             except OSError as error:  # no memory, process or descriptor is to be had for now
@@ -132,15 +137,13 @@ class Follower:
             self._deputies[name] = Watched(name, command, self._timeout, env)
         devices = {device for state in self._roster.engines.values() for device in state.devices}
         for device in devices - self._gms.keys():
-            self._gms[device] = sidecar.gms(self._folder, device, self._timeout)
-            self._gms[device].failed.add_done_callback(lambda _: self._news.set())
+            self._gms[device] = self._keep(sidecar.gms(self._folder, device, self._timeout))
 
     async def _give_up_all(self) -> None:
         await asyncio.gather(*(deputy.stop() for deputy in self._deputies.values()))
         await asyncio.gather(*(gms.stop() for gms in self._gms.values()))
         self._deputies, self._gms = {}, {}
-        with suppress(OSError):
-            leftovers.clear(self._folder)
+        leftovers.clear_engines(self._folder)
 
     async def _converse(self, channel: Channel) -> None:
         request: Record

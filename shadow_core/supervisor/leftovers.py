@@ -16,12 +16,16 @@ def take(folder: Folder) -> None:
     clear(folder)
 
 
+def clear_engines(folder: Folder) -> None:
+    for home in folder.engines.glob("*engine-*"):
+        remove_home(home)
+
+
 def clear(folder: Folder) -> None:
     """Remove nothing that we did not make."""
     folder.remove_responses()
     shutil.rmtree(folder.crashes, ignore_errors=True)
-    for home in folder.engines.glob("*engine-*"):
-        remove_home(home)
+    clear_engines(folder)
     ours = ["gms-*.held", "gms-*.sock", "gateway.sock", "supervisor.sock", "*.unshared"]
     ours += ["relay.sock", "relay-*.count"]
     ours += [path.name for path in (folder.history, folder.gateway_record, folder.failed_start)]

@@ -33,7 +33,7 @@ class Supervisor:
         self._news = asyncio.Event()
         self._engines = Engines(folder, Edition(spec, Launch(spec.command)), self._news.set)
         self._gateway = self._keep(sidecar.gateway(spec, sock))
-        self._relays = [self._keep(sidecar.relay(spec))] if spec.kv_events else []
+        self._relays = [self._keep(sidecar.relay(spec))] if spec.publishing_replicas() else []
         self._gms: dict[str, Sidecar] = {}
         self._hosts = Hosts(folder, spec.peers, spec.options.hang_timeout, self._news.set)
         self._epoch = ""  # of the pages that the hosts hold

@@ -8,6 +8,7 @@ _MANAGERS = f"{_SRT}.managers"
 _CACHE = f"{_SRT}.mem_cache"
 _PENALTIES = f"{_SRT}.sampling.penaltylib"
 _TREE = "dec_lock_ref disable evict evictable_size inc_lock_ref insert req_to_token_pool"
+_EVENTS = f"{_SRT}.disaggregation.kv_events"
 _ALLOCATOR = "device free_pages get_kvcache need_sort page_size size"
 
 ATTRIBUTES = {
@@ -34,7 +35,7 @@ ATTRIBUTES = {
     # The scheduler and its requests.
     f"{_MANAGERS}.scheduler:Scheduler": """
         batch_result_processor enable_overlap<1 flush_cache flush_wrapper forward_stream_ctx
-        handle_freeze_gc
+        handle_freeze_gc kv_events_publisher
         is_fully_idle is_hybrid_ssm running_batch spec_algorithm token_to_kv_pool_allocator
         tp_worker tree_cache""",
     f"{_MANAGERS}.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor": """
@@ -89,6 +90,18 @@ ATTRIBUTES = {
         collect_full_device_indices is_eagle mamba_evictable_size""",
     f"{_CACHE}.unified_radix_cache:UnifiedRadixCache": f"""
         {_TREE} all_mamba_values_flatten components root_node_handle tree_core""",
+    # KV events.
+    f"{_SRT}.disaggregation:": "kv_events?",
+    f"{_EVENTS}:": "AllBlocksCleared BlockRemoved KVEventBatch KVEventsConfig ZmqEventPublisher",
+    f"{_EVENTS}:BlockStored": "block_hashes block_size medium parent_block_hash token_ids",
+    f"{_EVENTS}:KVEventBatch": "attn_dp_rank events",
+    f"{_EVENTS}:KVEventsConfig": """
+        bind>=1 buffer_steps endpoint from_cli hwm max_queue_size publisher replay_endpoint
+        topic""",
+    f"{_EVENTS}:ZmqEventPublisher": "offset_endpoint_port",
+    f"{_CACHE}.base_prefix_cache:BasePrefixCache": "take_events",
+    f"{_MANAGERS}.scheduler_components.kv_events_publisher:SchedulerKvEventsPublisher": """
+        kv_events_config""",
     # Recurrent state.
     f"{_CACHE}.allocator.mamba:MambaSlotAllocator": "alloc device free free_slots size",
     f"{_CACHE}.memory_pool:HybridLinearKVPool": "full_kv_pool",
@@ -124,6 +137,6 @@ ATTRIBUTES = {
         _handle_max_mamba_cache mambaish_config model_config server_args""",
     f"{_SRT}.runtime_context:": "get_device get_parallel get_schedule",
     f"{_SRT}.distributed.parallel_state_wrapper:ParallelState": """
-        attn_dp_size<1 dp_rank<1 tp_rank<1 tp_size<1""",
+        attn_dp_size<1 dp_rank<1 pp_rank<1 pp_size<1 tp_rank<1 tp_size<1""",
     f"{_SRT}.distributed.bootstrap:init_parallel_runtime": "device>=1",
 }

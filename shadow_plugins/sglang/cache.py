@@ -41,6 +41,7 @@ class PageCache:
     """Only the leader's is given the journal."""
 
     def __init__(self, scheduler: Any, ranks: Ranks) -> None:
+        """`ranks` take their pages at one moment: those of a replica, or of one of its stages."""
         self._scheduler, self._ranks, self._tree = scheduler, ranks, scheduler.tree_cache
         states = self._tree.req_to_token_pool.mamba_allocator if scheduler.is_hybrid_ssm else None
         self.pools = Pools(scheduler.token_to_kv_pool_allocator, states)
@@ -51,6 +52,7 @@ class PageCache:
         self.journal: Journal | None = None
         self._lengths: dict[int, int] = {}
         self._has_claimed = False
+        self.taken = 0  # a checksum of all pages that have been claimed
         self._forget()
         self.units, self.width = self._slots.units, self._slots.width
 
@@ -133,7 +135,8 @@ class PageCache:
         self._has_claimed = True
         if self.journal is not None:
             self._slots.claim(self.journal, units)
-        agreed = len({*self._ranks.gather(zlib.crc32(units.tobytes()))}) == 1
+        self.taken = zlib.crc32(units.tobytes(), self.taken)
+        agreed = len({*self._ranks.gather(self.taken)}) == 1
         if not agreed and self.journal is not None:
             log.error("the ranks chose different KV pages, so a takeover will lose the cache")
             self.journal.invalidate()

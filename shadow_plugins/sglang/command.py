@@ -16,7 +16,7 @@ _SWITCHES = """
     grpc_mode smg_grpc_mode grpc_port enable_http2 use_ray encoder_only language_only
     enable_memory_saver enable_weights_cpu_backup cuda_graph_persistence torchao_config
     enable_hierarchical_cache enable_lmcache enable_flexkv enable_hisparse enable_unified_memory
-    kv_events_config enable_eplb enable_pdmux dllm_algorithm cpu_offload_gb
+    enable_eplb enable_pdmux dllm_algorithm cpu_offload_gb
     delete_ckpt_after_loading skip_tokenizer_init
     incremental_streaming_output checkpoint_engine_wait_weights_before_ready
     enable_paged_experts enable_unified_cache_external_linker gated_launch_port
@@ -25,8 +25,7 @@ _SWITCHES = """
     enable_kv_cache_sharding enable_dsa_cache_layer_split elastic_ep_backend ep_join_mode
 """
 _COUNTS = """
-    moe_dp_size pp_size pipeline_parallel_size
-    attn_cp_size dcp_size dwdp_size dense_dwdp_size shared_experts_dwdp_size
+    moe_dp_size attn_cp_size dcp_size dwdp_size dense_dwdp_size shared_experts_dwdp_size
     tokenizer_worker_num detokenizer_worker_num
 """
 _VARIABLES = ("SGLANG_RUST_SERVER", "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING")
@@ -45,13 +44,17 @@ def _is_on(variable: str) -> bool:
 
 
 def unsupported(args: argparse.Namespace) -> dict[str, Any]:
-    found = settings.in_use(args, _SWITCHES, _COUNTS)
+    from shadow_plugins.sglang import kv_events
+
+    found = settings.in_use(args, _SWITCHES, _COUNTS) | kv_events.unsupported(args)
+    found["--pp-size with DP attention"] = args.pp_size > 1 and versions.couples_replicas(args)
     found |= {name: _is_on(name) for name in _VARIABLES}
     found["SGLANG_GRPC_PORT"] = os.environ.get("SGLANG_GRPC_PORT")
     for name, usual in (
         ("disaggregation_mode", "null"),
         ("decoupled_spec_role", "null"),
         ("weight_cache_mode", "off"),
+        ("load_publish_endpoint", "off"),
         ("startup_weight_load_mode", "serial"),
     ):
         value = getattr(args, name, None)
@@ -118,6 +121,7 @@ def pinned(args: argparse.Namespace) -> dict[str, str]:
 def _become_worker(args: argparse.Namespace, options: Options) -> None:
     from shadow_core.in_engine import launch
     from shadow_core.in_engine.snapshot import Snapshot
+    from shadow_plugins.sglang import kv_events
 
     settings.refuse(unsupported(args))
     snapshot = Snapshot()
@@ -132,5 +136,6 @@ def _become_worker(args: argparse.Namespace, options: Options) -> None:
         versions.admin_key(args),
         drain_timeout=0 if _is_on("SGLANG_FORCE_SHUTDOWN") else None,
         snapshot=snapshot,
+        kv_events=kv_events.settings_of(args),
         peers=peers_of(args),
     )

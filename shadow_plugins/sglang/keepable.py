@@ -12,7 +12,9 @@ _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWAToke
 _POOLS = ("MHATokenToKVPool", "MLATokenToKVPool", "SWAKVPool")
 
 
-def why_not(scheduler: Any, shared_pools: list[Any], shared_states: list[Any]) -> str | None:
+def why_not(
+    scheduler: Any, shared_pools: list[Any], shared_states: list[Any], stages: int = 1
+) -> str | None:
     """The shared pools are those whose memory is ours: the model's, and any draft model's."""
     tree, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
     parts = allocators_of(allocator)
@@ -21,6 +23,8 @@ def why_not(scheduler: Any, shared_pools: list[Any], shared_states: list[Any]) -
     has_states = bool(scheduler.is_hybrid_ssm)
     if has_states and (option := _puts_states_in_doubt(tree.req_to_token_pool, shared_states)):
         return f"recurrent state is not kept with {option}"
+    if has_states and stages > 1:
+        return "recurrent state is not kept in a pipeline"
     if (drafter := getattr(scheduler.spec_algorithm, "name", None)) not in ("NONE", *DRAFTERS):
         return f"the cache is not kept with {drafter} speculative decoding"
     components = len(getattr(tree, "components", [tree]))

@@ -7,6 +7,8 @@ from typing import Any
 from shadow_core.journal.rows import Units
 from shadow_plugins.sglang import versions
 
+shows_keys = False  # 1.0's KV events name a prefix's salt and adapter, so those must stay
+
 
 def give_key(request: Any) -> None:
     """Fold it all into a new request's `extra_key`, as the 128 bits that the journal has for it."""
@@ -15,6 +17,8 @@ def give_key(request: Any) -> None:
     versions.key_media_by_tokens(request)
     parts, key = (request.extra_key, versions.salt_of(request)), 0
     if parts != (None, None):
+        if shows_keys:
+            return
         key = int(hashlib.sha256(ascii(parts).encode()).hexdigest()[:32], 16)
     request.extra_key, request.cache_salt = _extra_key(key), None
     if request.input_embeds is None and request.positional_embed_overrides is None:

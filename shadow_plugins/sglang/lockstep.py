@@ -8,6 +8,7 @@ from shadow_core.in_engine.kept_cache import Cache
 from shadow_core.in_engine.memory.checksums import Checksums
 from shadow_core.journal.rows import NO_UNITS, Changes, Journal, Units
 from shadow_plugins.sglang.cache import PageCache
+from shadow_plugins.sglang.kv_events import Publisher
 from shadow_plugins.sglang.ranks import Ranks
 
 
@@ -16,6 +17,8 @@ class Notice(NamedTuple):
 
     unsummed: Units
     calls_meeting: bool
+    releases: bool  # the hot pages
+    taken: int | None  # for a pipeline's later stages: the leader's checksum of its claims
 
 
 class AllCaches(Cache):
@@ -26,11 +29,11 @@ class AllCaches(Cache):
 
     vouches = True
 
-    def __init__(self, ranks: Ranks, cache: PageCache) -> None:
+    def __init__(self, ranks: Ranks, cache: PageCache, events: Publisher | None) -> None:
+        self._events, self.is_release_due = events, False
         self._cache, self.units, self.width = cache, cache.units, cache.width
         self._is_idle, self._clear = ranks.offer(cache.is_idle), ranks.offer(cache.clear)
         self._follow, self._adopt = ranks.offer(cache.follow), ranks.offer(cache.adopt)
-        self._release = ranks.offer(cache.release)
         self._hot: Units | None = None  # from `adopt` to `settle`
 
     @property
@@ -42,13 +45,19 @@ class AllCaches(Cache):
         self._cache.journal = journal
 
     def clear(self, lineage: str) -> bool:
+        if self._events:
+            self._events.forget()
         return all(self._is_idle()) and all(self._clear())
 
     def follow(self, changes: Changes) -> None:
         self._follow(changes)
+        if self._events:
+            self._events.followed()
 
     def adopt(self, hot: Units) -> int:
         self._hot = hot
+        if self._events:
+            self._events.adopted()
         return self._cache.followed_tokens()
 
     def urgent(self) -> Units:
@@ -56,7 +65,7 @@ class AllCaches(Cache):
 
     def drop(self, damaged: Units) -> None:
         assert self.journal is not None and self._hot is not None
-        self._follow(self.journal.changes())
+        self.follow(self.journal.changes())
         self._hot = self.journal.hot()
 
     def settle(self) -> None:
@@ -66,7 +75,7 @@ class AllCaches(Cache):
 
     def release(self) -> None:
         self.settle()
-        self._release()
+        self.is_release_due = True
 
 
 class AllChecksums:

@@ -15,7 +15,8 @@ _TREE = f"{_CACHE}.base_prefix_cache:BasePrefixCache"
 _ALLOCATOR = f"{_CACHE}.allocator"
 _PAGED = f"{_ALLOCATOR}.paged:PagedTokenToKVPoolAllocator"
 _STATES = f"{_ALLOCATOR}.mamba:MambaSlotAllocator"
-_UNIFIED = f"{_CACHE}.unified_radix_cache:UnifiedRadixCache"
+_UNIFIED = versions.UNIFIED
+_EVENTS = "sglang.srt.disaggregation.kv_events:ZmqEventPublisher"
 _CONFIGURATOR = f"{_CACHE}.kv_cache_configurator:KVCacheConfigurator"
 _BOOTSTRAP = "sglang.srt.distributed.bootstrap"
 
@@ -31,6 +32,7 @@ def table() -> list[Hook]:
     from shadow_core.in_engine.streams import frontend
     from shadow_plugins.sglang import (
         gathering,
+        kv_events,
         pools,
         replicas,
         resume,
@@ -104,6 +106,7 @@ def table() -> list[Hook]:
             ("self", "recv_reqs"),
         ),
         Hook(f"{_SCHEDULER}.process_input_requests", scheduler.take_requests),
+        Hook(f"{_SCHEDULER}.get_next_batch_to_run", scheduler.plan_batch),
         Hook(f"{_SCHEDULER}.run_batch", scheduler.run_batch, ("self", "batch")),
         Hook(f"{_SCHEDULER}.process_batch_result", scheduler.finish_batch, ("self", "batch")),
         Hook(f"{_SCHEDULER}._add_request_to_queue", resume.restore_request, ("self", "req")),
@@ -119,6 +122,9 @@ def table() -> list[Hook]:
             fires=False,
             applies=versions.before_1_0,
         ),
+        Hook(f"{_EVENTS}._socket_setup", kv_events.leave_to_relay, fires=False),
+        Hook(f"{_EVENTS}._publisher_thread", kv_events.leave_to_relay, fires=False),
+        Hook(f"{_EVENTS}.publish", kv_events.publish, ("self", "events"), fires=False),
         # Its cache, where that is kept. `PageCache.check_hooks` says which must then fire.
         Hook(f"{_ALLOCATOR}.token:TokenToKVPoolAllocator.alloc", pools.claim_taken, fires=False),
         Hook(f"{_PAGED}.alloc", pools.claim_taken, fires=False),

@@ -52,7 +52,7 @@ def describe(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "unsupported": command.unsupported(args),
         "listen": command.listen_of(args),
-        "peers": command.peers_of(args),
+        "peers_of": command.peers_of,
         "model": args.model_path,
         "revision": args.revision,
         "overrides": json.loads(args.json_model_override_args),

@@ -85,9 +85,10 @@ def connect() -> Ranks:
     return Ranks()
 
 
-def of_replica(size: int) -> Ranks:
-    """Those that share this rank's cache, which are `size` in a row."""
+@functools.cache
+def in_rows_of(size: int) -> Ranks:
+    """This rank's row, such as its replica or its stage of a pipeline."""
     if size == (count := connect().count):
         return connect()
-    replicas = [Ranks(range(first, first + size)) for first in range(0, count, size)]
-    return next(replica for replica in replicas if replica.is_member)
+    rows = [Ranks(range(first, first + size)) for first in range(0, count, size)]
+    return next(row for row in rows if row.is_member)

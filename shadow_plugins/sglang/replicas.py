@@ -49,13 +49,9 @@ class Coupling:
     def __init__(self, size: int) -> None:
         """Every rank makes it, and only leaders use it. `size` is a replica's count of ranks."""
         self._leaders = ranks.Ranks(range(0, ranks.connect().count, size))
-        self.may_park = True
 
     def all_agree(self, is_ready: bool) -> bool:
         return all(self._leaders.gather(is_ready))
-
-    def has_parked_for_good(self) -> None:
-        self.may_park = False
 
     def wait_for_others(self, obey: Callable[[], object]) -> None:
         """One that lost its journal stays parked, until every replica has been told to go cold."""

@@ -9,9 +9,20 @@ from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.kept_cache import KeptCache
 from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
 from shadow_core.in_engine.parking import Parking
-from shadow_plugins.sglang import gathering, keepable, ranks, replicas, resume, versions, worker
+from shadow_plugins.sglang import (
+    gathering,
+    keepable,
+    keys,
+    kv_events,
+    ranks,
+    replicas,
+    resume,
+    versions,
+    worker,
+)
 from shadow_plugins.sglang.cache import PageCache
 from shadow_plugins.sglang.lockstep import AllCaches, AllChecksums, Notice
+from shadow_plugins.sglang.meetings import Meetings
 from shadow_plugins.sglang.pools import PoolChecksums
 
 _cache: PageCache
@@ -20,8 +31,13 @@ _all_caches: AllCaches
 _all_sums: AllChecksums
 _ranks: ranks.Ranks  # of this replica
 _coupling: replicas.Coupling | None = None
-_parking: Parking | None = None  # the leader's
-_ordered = threading.Event()  # the keeper has given the leader an order
+# The leader's:
+_parking: Parking | None = None
+_meetings: Meetings
+_events: kv_events.Publisher | None = None
+_ordered = threading.Event()  # the keeper has given an order
+_announced = 0  # the last `PageCache.taken` that was in a notice
+
 _meeting_is_due = False
 
 
@@ -31,33 +47,38 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
 
 
 def run_loop(original: Original, scheduler: Any) -> None:
-    global _cache, _sums, _all_caches, _all_sums, _ranks, _coupling, _parking
+    global _cache, _sums, _all_caches, _all_sums, _ranks, _coupling, _parking, _meetings, _events
     from sglang.srt.managers.io_struct import FreezeGCReq
 
     link = keeper_link.connect()
     with link.guard():
-        _ranks = ranks.of_replica(worker.replica_size)
+        place = worker.place
+        _ranks = ranks.in_rows_of(place.stages * place.width)
         if _ranks is not ranks.connect():
             _coupling, link.heartbeat.is_coupled = replicas.Coupling(_ranks.count), True
-            link.before_parking(_coupling.has_parked_for_good)
         if not worker.rank.kv.size:
             raise ShadowError("SGLang made its KV cache in a way that our hooks do not cover")
-        worker.rank.defer_kv(reason := keepable.why_not(scheduler, worker.pools, worker.states))
+        reason = keepable.why_not(scheduler, worker.pools, worker.states, place.stages)
+        worker.rank.defer_kv(reason)
         if link.kv == "shared":
             worker.rank.agree("KV layout", reason or worker.layout(scheduler))
         link.before_parking(metrics.forget)
         resume.overlapped = versions.before_1_0() and scheduler.enable_overlap
+        keys.shows_keys = bool(versions.events_option(scheduler)) and not versions.before_1_0()
         # This reaches the detokeniser, which runs no code of ours and would stall a takeover.
         scheduler.handle_freeze_gc(FreezeGCReq())
-        _cache = PageCache(scheduler, _ranks)
+        _cache = PageCache(scheduler, ranks.in_rows_of(place.width))
         if is_kept := link.kv == "shared" and reason is None:
             _cache.watch()
             link.before_parking(_cache.check_hooks)
         _sums = PoolChecksums(worker.watch_kv(_cache.pools) if is_kept else [])
-        _all_caches, _all_sums = AllCaches(_ranks, _cache), AllChecksums(_ranks, _sums)
+        _events = kv_events.Publisher(link, scheduler, place.replica) if _ranks.is_leader else None
+        _all_caches, _all_sums = AllCaches(_ranks, _cache, _events), AllChecksums(_ranks, _sums)
         if _ranks.is_leader:
             kept = KeptCache(link, _all_caches, _all_sums, worker.rank.replica)
             _parking = Parking(link, kept, _ordered.set, worker.rank.on_gpu, _await_order)
+            _meetings = Meetings(_parking, _cache, _coupling, place.stages)
+            link.before_parking(_meetings.has_parked_for_good)
             link.on_tick = lambda: None  # the loop turns at least once a second by itself
         else:
             link.before_parking(keeper_link.get_ready)
@@ -72,36 +93,50 @@ def _await_order(seconds: float) -> None:
 
 def share_requests(original: Original, receiver: Any, requests: Any, *args: Any) -> Any:
     """Publishing comes first, so that no rank has gone on to reuse what is published."""
-    global _meeting_is_due
-    if _parking:
+    global _announced
+    if _parking and _events:
         _cache.publish()
-        is_due = _ordered.is_set()
-        if _coupling and _coupling.may_park:
-            is_due = _coupling.all_agree(_parking.has_orders and _cache.is_idle())
-        notice = Notice(_all_sums.take_unsummed(), is_due)
-        if notice.calls_meeting:
-            _ordered.clear()
-        if notice.calls_meeting or len(notice.unsummed):
+        _events.catch_up()
+        is_due, has_taken = _meetings.is_due(), _cache.taken != _announced
+        taken = _cache.taken if has_taken and worker.place.stages > 1 else None
+        notice = Notice(_all_sums.take_unsummed(), is_due, _all_caches.is_release_due, taken)
+        _announced, _all_caches.is_release_due = _cache.taken, False
+        if len(notice.unsummed) or is_due or notice.releases or taken is not None:
             requests = [notice, *requests]
-    requests = original(receiver, requests, *args)
-    if requests and isinstance(notice := requests[0], Notice):
-        _sums.record(notice.unsummed)
-        _meeting_is_due |= notice.calls_meeting
-        return requests[1:]
-    return requests
+    return original(receiver, requests, *args)
 
 
 def take_requests(original: Original, scheduler: Any, requests: Any) -> Any:
-    global _meeting_is_due
+    """The list stays as it is, since a pipeline's next stage is given it."""
+    if notice := next((each for each in requests if isinstance(each, Notice)), None):
+        _heed(notice)
+        requests = [each for each in requests if each is not notice]
     if _parking and any("Tokenized" not in type(request).__name__ for request in requests):
         _parking.pace.allow(CONTROL_ALLOWANCE)
     result = original(scheduler, requests)
     if _parking:
         _parking.pace.allow()
+    return result
+
+
+def _heed(notice: Notice) -> None:
+    global _meeting_is_due
+    if notice.taken not in (None, _cache.taken):  # as after any fault, the last steps are dropped
+        raise ShadowError("the stages of the pipeline chose different KV pages")
+    _sums.record(notice.unsummed)
+    _meeting_is_due |= notice.calls_meeting
+    if notice.releases:
+        _cache.release()
+        if _events:
+            _events.released()
+
+
+def plan_batch(original: Original, *args: Any, **kwargs: Any) -> Any:
+    global _meeting_is_due
     if _meeting_is_due:
         _meeting_is_due = False
         _ranks.meeting(_obey)
-    return result
+    return original(*args, **kwargs)
 
 
 def _obey() -> None:

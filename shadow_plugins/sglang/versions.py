@@ -3,16 +3,16 @@
 import argparse
 import importlib.metadata
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from shadow_core.in_engine.hooks import Original
 
 CHECKED = ("0.5.17", "1.0.1")
 
-_UNIFIED = "sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache"
+UNIFIED = "sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache"
 # The method by which a tree takes in a finished request.
-FINISH = f"{_UNIFIED}.cache_finished_req|{_UNIFIED}.checkpoint"
-WINDOW_PROTECTED = f"{_UNIFIED}.swa_protected_size|{_UNIFIED}.window_protected_size"
+FINISH = f"{UNIFIED}.cache_finished_req|{UNIFIED}.checkpoint"
+WINDOW_PROTECTED = f"{UNIFIED}.swa_protected_size|{UNIFIED}.window_protected_size"
 _COMPONENTS = "sglang.srt.mem_cache.unified_cache.components"
 STATE_CACHED = (
     f"{_COMPONENTS}.mamba_component:MambaComponent.cleanup_after_caching_req"
@@ -53,14 +53,30 @@ def couples_replicas(args: argparse.Namespace) -> bool:
     return bool(args.enable_dp_attention if before_1_0() else args.attn_dp_size > 1)
 
 
-def place_of(runner_arguments: dict[str, Any]) -> tuple[int, int, int]:
-    """A rank's number in the whole engine, its replica, and the count of a replica's ranks."""
+def replicas_in(args: argparse.Namespace) -> int:
+    return int(max(args.dp_size, 1 if before_1_0() else args.attn_dp_size))
+
+
+class Place(NamedTuple):
+    number: int  # of the rank, in the whole engine
+    replica: int
+    stages: int  # of a replica
+    width: int  # the ranks of a stage
+
+
+def place_of(runner_arguments: dict[str, Any]) -> Place:
     from sglang.srt.runtime_context import get_parallel
 
     own = runner_arguments.get("ps") or get_parallel()
-    size = own.tp_size // own.attn_dp_size
-    number = own.tp_rank + (own.dp_rank or 0) * own.tp_size * (own.attn_dp_size == 1)
-    return number, number // size, size
+    apart = (own.dp_rank or 0) * (own.attn_dp_size == 1)  # whole copies of the engine before it
+    number = (apart * own.pp_size + own.pp_rank) * own.tp_size + own.tp_rank
+    width = own.tp_size // own.attn_dp_size
+    return Place(number, number // (width * own.pp_size), own.pp_size, width)
+
+
+def events_option(scheduler: Any) -> str | None:
+    option: str | None = scheduler.kv_events_publisher.kv_events_config
+    return option
 
 
 def is_overlapped(scheduler: Any) -> bool:

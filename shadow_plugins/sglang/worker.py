@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _OF_MODEL = """
     model_path revision json_model_override_args dtype quantization load_format
-    tp_size ep_size moe_dense_tp_size moe_a2a_backend
+    tp_size pp_size ep_size moe_dense_tp_size moe_a2a_backend
     dp_size attn_dp_size enable_dp_attention enable_dp_lm_head
 """
 _OF_CACHE = """
@@ -28,7 +28,7 @@ pools: list[Any] = []
 states: list[Any] = []  # pools of recurrent states
 _only_copies = False
 mem_fraction = 1.0
-replica_size = 1  # in ranks
+place: versions.Place
 
 
 def _device(kind: str, number: int) -> str:
@@ -46,7 +46,7 @@ def wait_for_turn(original: Original, **kwargs: Any) -> Any:
 
 
 def start(original: Original, *args: Any, **kwargs: Any) -> None:
-    global rank, mem_fraction, replica_size
+    global rank, mem_fraction, place
     from shadow_core.in_engine.memory.rank import Rank, checkpoint_stamp
 
     given = inspect.signature(original).bind(*args, **kwargs).arguments
@@ -58,10 +58,12 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
         fingerprint |= {"engine": plugin.hooks().engine, "commit": str(commit)}
         fingerprint["checkpoint"] = str(checkpoint_stamp(model.model_path))
         device = _device(kind, given["gpu_id"])
-        number, replica, replica_size = versions.place_of(given)
+        place = versions.place_of(given)
         share = {"--mem-fraction-static": given["mem_fraction_static"]}
-        rank = Rank(keeper_link.connect(), device, number, fingerprint, _OF_CACHE.split(), share)
-        rank.takes_images, rank.replica = bool(model.is_multimodal), replica
+        rank = Rank(
+            keeper_link.connect(), device, place.number, fingerprint, _OF_CACHE.split(), share
+        )
+        rank.takes_images, rank.replica = bool(model.is_multimodal), place.replica
         mem_fraction = given["mem_fraction_static"]
     original(*args, **kwargs)
 

@@ -82,6 +82,7 @@ ATTRIBUTES = {
     "vllm.v1.outputs:": "LogprobsLists LogprobsTensors",
     "starlette.applications:Starlette": "state? openai_serving_chat?",
     # The engine core.
+    "vllm.distributed:": "kv_events?",
     f"{_EVENTS}:": "AllBlocksCleared BlockRemoved BlockStored KVEventBatch ZmqEventPublisher",
     f"{_EVENTS}:BlockStored": "block_hashes group_idx medium",
     f"{_EVENTS}:KVEventBatch": "data_parallel_rank events",

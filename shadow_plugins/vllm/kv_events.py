@@ -4,14 +4,12 @@ import argparse
 import time
 from typing import Any
 
-import msgspec
-
-from shadow_core.base.errors import ShadowError
 from shadow_core.base.settings import KvEvents
-from shadow_core.in_engine.announcer import Announcer
+from shadow_core.in_engine import event_settings
+from shadow_core.in_engine.announcer import Announcer, batch_of
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.keeper_link import KeeperLink
-from shadow_core.protocol.kv_events import KEY_BYTES, Batch, Holdings
+from shadow_core.protocol.kv_events import KEY_BYTES, Holdings
 
 _NUMBER = 8  # bytes of a hash that is published as a number
 
@@ -23,33 +21,17 @@ def _is_on(config: Any) -> bool:
 
 
 def unsupported(args: argparse.Namespace) -> dict[str, Any]:
-    if not _is_on(config := args.kv_events_config):
-        return {}
-    given = [str(config.endpoint), str(config.replay_endpoint)]
-    found = {
-        "with --shadow-join": vars(args).get("shadow_join"),
-        "with a publisher other than zmq": config.publisher != "zmq",
-        "with port 0": any(endpoint.endswith(":0") for endpoint in given),
-        "with inproc://": any(endpoint.startswith("inproc") for endpoint in given),
-    }
-    return {f"--kv-events-config {how}": is_so for how, is_so in found.items()}
+    config = args.kv_events_config
+    return event_settings.unsupported(config, args) if _is_on(config) else {}
 
 
 def settings_of(args: argparse.Namespace) -> KvEvents | None:
-    from vllm.distributed.kv_events import AllBlocksCleared, ZmqEventPublisher
+    from vllm.distributed import kv_events
 
     if not _is_on(config := args.kv_events_config):
         return None
-    of = ZmqEventPublisher.offset_endpoint_port
-    try:
-        endpoints = [
-            (of(config.endpoint, replica), of(config.replay_endpoint, replica))
-            for replica in range(args.data_parallel_size)
-        ]
-    except ValueError as error:
-        raise ShadowError(f"--kv-events-config: {error}") from None
-    cleared = msgspec.to_builtins(AllBlocksCleared())
-    return KvEvents(endpoints, config.topic, config.hwm, config.buffer_steps, cleared)
+    binds = event_settings.is_everywhere(config.endpoint)
+    return event_settings.of(config, kv_events, args.data_parallel_size, binds, True)
 
 
 def leave_to_relay(_original: Original, _zmq: Any) -> None:
@@ -61,10 +43,16 @@ def publish(_original: Original, _zmq: Any, batch: Any) -> None:
         _publisher.publish(batch)
 
 
-def _key(block_hash: int | bytes, group: int | None) -> bytes:
+def _key(event: Any, block: int | bytes) -> bytes:
     """The end of the key by which vLLM's pool knows the block."""
-    end = block_hash.to_bytes(_NUMBER) if isinstance(block_hash, int) else block_hash[-_NUMBER:]
-    return end + (group or 0).to_bytes(KEY_BYTES - _NUMBER)
+    end = block.to_bytes(_NUMBER) if isinstance(block, int) else block[-_NUMBER:]
+    return end + int(event.group_idx or 0).to_bytes(KEY_BYTES - _NUMBER)
+
+
+def _removal(event: Any, block: int | bytes) -> Any:
+    from vllm.distributed.kv_events import BlockRemoved
+
+    return BlockRemoved([block], medium=event.medium, group_idx=event.group_idx)
 
 
 class Publisher:
@@ -80,21 +68,8 @@ class Publisher:
         _publisher = self
 
     def publish(self, batch: Any) -> None:
-        from vllm.distributed.kv_events import BlockRemoved, BlockStored
-
-        changes: list[tuple[bytes, bytes | None]] = []
-        for event in batch.events:
-            if isinstance(event, BlockStored):
-                where = {"medium": event.medium, "group_idx": event.group_idx}
-                for stored in event.block_hashes:
-                    removal = msgspec.msgpack.encode(BlockRemoved([stored], **where))
-                    changes.append((_key(stored, event.group_idx), removal))
-            elif isinstance(event, BlockRemoved):
-                changes += [(_key(gone, event.group_idx), None) for gone in event.block_hashes]
-            else:
-                changes.append((b"", None))
         batch.data_parallel_rank = self._replica
-        self._announcer.tell(Batch(msgspec.msgpack.encode(batch), changes))
+        self._announcer.tell(batch_of(batch, _key, _removal))
 
     def flush(self) -> None:
         """vLLM publishes only as a step ends."""

@@ -15,7 +15,7 @@ def peers_of(args: argparse.Namespace) -> Peers | None:
     replicas, local = args.data_parallel_size, args.data_parallel_size_local
     if args.nnodes > 1:
         if args.headless != (args.node_rank > 0):
-            raise ShadowError("give --headless on every host but that of --node-rank 0")
+            raise ShadowError("with --nnodes, every host but that of --node-rank 0 is --headless")
         share = Share(args.node_rank, 1, args.nnodes)
         return Peers(args.master_addr, args.master_port, share, not args.headless)
     local = replicas if local is None else local

@@ -39,7 +39,7 @@ def describe(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "unsupported": command.unsupported(args),
         "listen": command.listen_of(args),
-        "peers": layout.peers_of(args),
+        "peers_of": layout.peers_of,
         "model": args.hf_config_path or args.model_tag or args.model,
         "revision": args.revision,
         "overrides": args.hf_overrides,

@@ -1,4 +1,4 @@
-"""What a subscriber makes of vLLM's KV events, against what the engine has cached."""
+"""What a subscriber makes of the KV events, against what the engine has cached."""
 
 import json
 import os
@@ -6,8 +6,9 @@ import signal
 
 import pytest
 
-from tests.harness import ROOT, refusal
+from tests.harness import ROOT, refusal, wait_for
 from tests.plugins import setups
+from tests.plugins import test_sglang_layouts as sglang
 from tests.plugins.test_families import hits, prompt_of
 from tests.plugins.test_vllm_layouts import ANSWER, BLOCK, answer
 from tests.relay.subscriber import TOPIC, Subscriber
@@ -65,6 +66,31 @@ def test_a_cold_takeover_is_a_clearing(serve, venv):
     worker.kill()
     subscriber.until(lambda s: not s.blocks, "the clearing")
     assert compare(worker, subscriber, prompts) == [0] and not subscriber.kinds["BlockRemoved"]
+
+
+@pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
+def test_sglangs_events_lose_the_damaged_pages_and_gain_an_unfinished_answer(serve, venv):
+    subscriber, page = Subscriber(), sglang.PAGE
+    command = *setups.sglang(venv=venv), "--page-size", page, *flags(subscriber, publisher="zmq")
+    worker = serve(*command, plugins=["sglang_cpu"])
+    (rank,) = worker.armed()["device_pids"]
+    assert subscriber.listen().kinds.keys() <= {"AllBlocksCleared"}
+    prompts = [sglang.prompt_of(length) for length in sglang.LENGTHS]
+    assert [sglang.ask(worker, prompt)[0] for prompt in prompts] == [0, 0, 0]
+    subscriber.until(lambda s: [s.cached(prompt, page) for prompt in prompts] == [96, 192, 288])
+
+    with worker.slowed():
+        cut = sglang.answer(worker, prompt := sglang.prompt_of(30), return_token_ids=True).after(40)
+        (order := worker.brakes / f"damage-{rank}").write_text(str(3 * page))
+        wait_for(lambda: not order.exists(), "the damage")
+        worker.kill()
+    assert cut.finished().done
+    whole = prompt + [id for event in cut.events for id in event["choices"][0]["token_ids"]]
+    subscriber.until(lambda s: s.cached(whole, page) == 96)
+    said = [subscriber.cached(prompt, page) for prompt in prompts]
+    assert said == [sglang.ask(worker, prompt)[0] for prompt in prompts] == [2 * page, 192, 288]
+    assert subscriber.kinds["AllBlocksCleared"] <= 1 and not subscriber.orphans
+    assert subscriber.batches.items() <= subscriber.replayed(0, with_topic=False).items()
 
 
 def test_a_port_that_would_change_is_refused(serve):

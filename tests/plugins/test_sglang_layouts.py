@@ -52,7 +52,7 @@ def rank(engine, number):
 def start(serve, venv, family, *flags):
     command = setups.sglang(families.written(family), venv)
     env = {"SGLANG_MAMBA_CONV_DTYPE": "float32"}
-    env |= TWO_RANKS if {"--tp-size", "--dp-size"} & {*flags} else {}
+    env |= TWO_RANKS if {"--tp-size", "--dp-size", "--pp-size"} & {*flags} else {}
     return serve(*command, *flags, env=env, plugins=["sglang_cpu"])
 
 
@@ -93,6 +93,13 @@ def test_experts_on_two_ranks_when_the_second_is_damaged_and_hangs(serve, venv):
     assert through_a_death(worker, PAGE, damage_and_hang) == [4 * PAGE, 0, 0]
     assert wait_for(lambda: worker.status()["dropped_blocks"]) == 1
     assert worker.last_failover()["cause"] == "hang"
+
+
+@pytest.mark.parametrize(("venv", "stage"), [("sglang", 1), ("sglang-newest", 0)])
+def test_a_pipeline_through_the_kill_of_a_stage(serve, venv, stage):
+    worker = start(serve, venv, "experts", "--pp-size", 2, "--page-size", PAGE)
+    assert through_a_death(worker, PAGE, kill(stage)) == [0, 0, 0]
+    assert worker.status()["dropped_blocks"] == 0
 
 
 @pytest.mark.parametrize("venv", ["sglang-newest"])

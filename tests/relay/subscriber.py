@@ -8,6 +8,7 @@ import zmq
 from tests.harness import free_port, wait_for
 
 TOPIC = "kv@here"
+FIELDS = "type", "block_hashes", "parent_block_hash", "token_ids", "block_size"
 
 
 class Subscriber:
@@ -19,7 +20,7 @@ class Subscriber:
         self._socket.connect(f"tcp://127.0.0.1:{self.port}")
         self.batches = {}  # by number
         self.blocks = {}  # the parent and the tokens of each
-        self.kinds = Counter()
+        self.kinds, self.orphans = Counter(), 0
 
     def listen(self):
         while self._socket.poll(0):
@@ -34,6 +35,8 @@ class Subscriber:
         assert all(number > earlier for earlier in self.batches)
         self.batches[number] = payload
         for event in msgspec.msgpack.decode(payload)[1]:
+            if isinstance(event, list):  # SGLang 0.5's
+                event = dict(zip(FIELDS, event, strict=False))
             self.kinds[event["type"]] += 1
             if event["type"] == "AllBlocksCleared":
                 self.blocks.clear()
@@ -43,6 +46,7 @@ class Subscriber:
                     continue
                 size, parents = event["block_size"], [event["parent_block_hash"]]
                 parent = (parents + event["block_hashes"])[place]
+                self.orphans += parent is not None and parent not in self.blocks
                 self.blocks[block] = parent, tuple(event["token_ids"][place * size :][:size])
 
     def cached(self, prompt, size):
@@ -53,14 +57,14 @@ class Subscriber:
             count += size
         return count
 
-    def replayed(self, first):
+    def replayed(self, first, with_topic=True):
         with zmq.Context.instance().socket(zmq.DEALER) as asker:
             asker.setsockopt(zmq.LINGER, 0)
             asker.setsockopt(zmq.RCVTIMEO, 60_000)
             asker.connect(f"tcp://127.0.0.1:{self.replay_port}")
             asker.send_multipart([b"", first.to_bytes(8)])
-            batches = {}
-            while (frames := asker.recv_multipart()) != [b"", b"", b"\xff" * 8, b""]:
-                assert frames[:2] == [b"", TOPIC.encode()]
-                batches[int.from_bytes(frames[2])] = frames[3]
+            batches, end = {}, [b""] * (1 + with_topic) + [b"\xff" * 8, b""]
+            while (frames := asker.recv_multipart()) != end:
+                assert frames[:-2] == [b"", *[TOPIC.encode()] * with_topic]
+                batches[int.from_bytes(frames[-2])] = frames[-1]
         return batches
