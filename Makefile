@@ -42,13 +42,13 @@ extended:
 extended-standin: $(call installed,routers prometheus)
 	$(BIN)/pytest -m 'extended and not engine'
 
-extended-vllm: $(call installed,vllm)
+extended-vllm: $(call installed,vllm nixl routers)
 	$(BIN)/pytest -m 'extended and engine' -k 'not (sglang or vllm-oldest or vllm-newest)'
 
 extended-sglang: $(call installed,sglang)
 	$(BIN)/pytest -m 'extended and engine' -k 'sglang and not sglang-newest'
 
-$(OTHER_VERSIONS:%=extended-%): extended-%: .venvs/%/.installed
+$(OTHER_VERSIONS:%=extended-%): extended-%: .venvs/%/.installed $(call installed,nixl)
 	$(BIN)/pytest -m extended -k $*
 
 quick: $(DEV)

@@ -52,7 +52,7 @@ class Exchange:
         self._charged = 0
         self._notes: bytearray | None = bytearray()  # None once they cannot continue the answer
         self._lineage: Lineage | None = None  # of the engine that made the last of them
-        self._once = False
+        self._once = self._has_boarded = False
         self.outcome: Outcome | None = None
         self._carried_as: Outcome | None = None  # until the next engine has it
         self.standby = Standby()
@@ -162,7 +162,8 @@ class Exchange:
             self.standby.drop()
             self._notes = None
             self._carried_as = self.outcome = self.outcome and "resent"
-        self._lineage = upstream.lineage
+        resent, self._lineage = self._has_boarded, upstream.lineage
+        self._has_boarded = True
         self._upstream, self._paused, self._reply = upstream, False, None
         self._withheld = bytearray()
         self._notes = self._notes or bytearray()  # if they were lost, nothing was delivered
@@ -172,7 +173,7 @@ class Exchange:
             self._carried_as = None
         client, logged = upstream.client, self._sent_head is not None
         self._id = self.standby.promote(client, self, self._notes) or client.open(
-            self, self._head, self._body, bytes(self._notes), logged
+            self, self._head, self._body, bytes(self._notes), logged, resent=resent
         )
         return None
 

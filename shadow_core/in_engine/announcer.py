@@ -14,13 +14,16 @@ from shadow_core.protocol.transport import Channel
 
 
 def batch_of(batch: Any, key: Callable[[Any, Any], bytes], removal: Callable[..., Any]) -> Batch:
-    """Both functions take an engine's event, and the hash of one of its blocks."""
+    """Both functions take an engine's event, and the hash of one of its blocks.
+
+    What a connector has stored elsewhere is passed on, but a takeover changes nothing of it.
+    """
     changes: list[tuple[bytes, bytes | None]] = []
     for event in batch.events:
         if (kind := type(event).__name__) == "AllBlocksCleared":
             changes.append((b"", None))
             continue
-        for block in event.block_hashes:
+        for block in event.block_hashes if event.medium in (None, "GPU") else ():
             undo = msgspec.msgpack.encode(removal(event, block)) if kind == "BlockStored" else None
             changes.append((key(event, block), undo))
     return Batch(msgspec.msgpack.encode(batch), changes)

@@ -103,19 +103,25 @@ class Hooks:
             for module, path in hook.places():
                 _after_import(module, functools.partial(self._patch, hook, path))
 
-    def attach(self, owner: object, wrapper: Callable[..., Any], *first: Any) -> None:
-        """Put the table's hook with this wrapper on an object: `wrapper(*first, original, ...)`."""
-        hook = self._with(wrapper)
-        names = (path.rpartition(".")[2] for _, path in hook.places())
-        if (name := next((name for name in names if hasattr(owner, name)), None)) is None:
-            raise ShadowError(self._missing(hook))
-        original, target, fired = getattr(owner, name), hook.target, self._fired
+    def attach(
+        self, owner: object, wrapper: Callable[..., Any], *first: Any, every: bool = False
+    ) -> None:
+        """Put the table's hook with this wrapper on an object: `wrapper(*first, original, ...)`.
 
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
+        It goes on the first of its alternatives that the object has, or else on `every` one.
+        """
+        hook = self._with(wrapper)
+        names = [path.rpartition(".")[2] for _, path in hook.places()]
+        if not (names := [name for name in names if hasattr(owner, name)]):
+            raise ShadowError(self._missing(hook))
+        target, fired = hook.target, self._fired
+
+        def wrapped(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             fired.add(target)
             return wrapper(*first, original, *args, **kwargs)
 
-        setattr(owner, name, wrapped)
+        for name in names if every else names[:1]:
+            setattr(owner, name, functools.partial(wrapped, getattr(owner, name)))
         self._installed.add(target)
 
     def check(self) -> None:

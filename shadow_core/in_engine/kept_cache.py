@@ -35,7 +35,7 @@ class Cache(Protocol):
         return NO_UNITS
 
     def adopt(self, hot: Units) -> int:
-        """Start to use what was learnt, but none of the hot units. Returns the tokens cached."""
+        """Start to use what was learnt, but write no hot unit. Returns the tokens cached."""
 
     def drop(self, damaged: Units) -> None:
         """If it `vouches`: these have failed their check since it adopted them."""
@@ -56,6 +56,8 @@ class KeptCache:
         self._journal: Journal | None = None
         self._lineage = ""
         self._unchecked = self._recent = np.zeros(cache.units, bool)
+        self._loans = NO_UNITS, np.zeros(0, np.int64)  # of earlier engines, to their peers
+        self._unwiped = NO_UNITS
         self.is_checked = True
         self.checking: Callable[[], AbstractContextManager[None]] = nullcontext
 
@@ -91,6 +93,7 @@ class KeptCache:
             return None
         self.follow()
         self._unchecked, self._recent = journal.kept()
+        self._loans = journal.loans()
         if after_fault:  # their sums may have been taken of what the fault left
             journal.claim(np.flatnonzero(self._recent))
             self._unchecked &= ~self._recent
@@ -100,7 +103,7 @@ class KeptCache:
         if after_fault or not self._cache.vouches:
             self._check(np.flatnonzero(self._unchecked))
             self.follow()
-        tokens = self._cache.adopt(journal.hot())
+        tokens = self._cache.adopt(distinct(np.concatenate([journal.hot(), self._loans[0]])))
         journal.settle()
         self._cache.journal, self.is_checked = journal, not self._unchecked.any()
         return tokens
@@ -121,7 +124,15 @@ class KeptCache:
     def release(self) -> None:
         self.vouch(np.flatnonzero(self._unchecked))
         self.is_checked = True
+        if self._journal is not None:
+            self._journal.lend(self._loans[0], -self._loans[1])
+        if len(self._unwiped):
+            self._checksums.wipe(self._unwiped)
+        self._forget_loans()
         self._cache.release()
+
+    def _forget_loans(self) -> None:
+        self._loans, self._unwiped = (NO_UNITS, self._loans[1][:0]), NO_UNITS
 
     def _check(self, units: Units) -> Units:
         if self._journal is None or not len(units := units[self._unchecked[units]]):
@@ -130,7 +141,9 @@ class KeptCache:
         with self.checking():
             if len(damaged := self._checksums.damaged(self._journal.unchanged(distinct(units)))):
                 self._journal.claim(damaged)
-                self._checksums.wipe(damaged)
+                is_lent = np.isin(damaged, self._loans[0])  # it may only lack its sum
+                self._checksums.wipe(damaged[~is_lent])
+                self._unwiped = np.concatenate([self._unwiped, damaged[is_lent]])
         if dropped := len(damaged[~self._recent[damaged]]):  # a recent one may lack its sum
             self._link.tell(orders.Dropped(dropped))
         return damaged
@@ -139,6 +152,7 @@ class KeptCache:
         if self._cache.journal is not None:  # it has resumed, but another replica could not
             self._cache.journal, self.is_checked = None, True
             self._unchecked[:] = False
+            self._forget_loans()
             self._cache.release()
         if self._journal is not None:
             self._journal.invalidate()

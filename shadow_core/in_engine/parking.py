@@ -44,6 +44,7 @@ class Parking:
             if attend or not self._parked:
                 wake()
 
+        self.dispatch = dispatch  # for orders that must run on this thread
         link.on_tick = rouse
         link.offer(orders.Halt, self._halt, dispatch)
         link.offer(orders.OpenJournal, self._open_journal, dispatch)

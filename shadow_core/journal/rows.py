@@ -8,6 +8,8 @@ states:
 - hot: its checksum is wrong. A dead engine's GPU may still be writing it.
 
 So a torn or corrupt row is a hot one, and costs cache but never a wrong token.
+
+A unit in any state may also be *lent*: a peer may be reading it, through the network card.
 """
 
 import time
@@ -18,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-VERSION = 2
+VERSION = 3
 _MAGIC = int.from_bytes(b"shadowKV", "little")
 _HEADER_WORDS = 5  # what must match, and the moment before which rows are no longer recent
 RECENT_STEPS = 3
@@ -66,15 +68,16 @@ class Journal:
         self._header, self._settled = np.split(words[:_HEADER_WORDS], [_HEADER_WORDS - 1])
         self._on_publish = on_publish
         self._step_ends: deque[int] = deque(maxlen=RECENT_STEPS + 1)
-        self._checks = words[_HEADER_WORDS : _HEADER_WORDS + units]
-        self._rows = words[_HEADER_WORDS + units :].reshape(units, 1 + width)  # stamp, payload
+        self._checks, loans, rows = np.split(words[_HEADER_WORDS:], [units, 2 * units])
+        self._rows = rows.reshape(units, 1 + width)  # stamp, payload
+        self._loans = loans.view(np.int64)
         self._seen = np.zeros(units, np.uint64)
         self._stamps = np.zeros(units, np.uint64)  # of those that were last seen kept
 
     @staticmethod
     def size(units: int, width: int) -> int:
         """Bytes for `units` payloads of `width` 64-bit words."""
-        return 8 * (_HEADER_WORDS + units * (2 + width))
+        return 8 * (_HEADER_WORDS + units * (3 + width))
 
     @property
     def valid(self) -> bool:
@@ -87,6 +90,7 @@ class Journal:
     def format(self) -> None:
         """Call once the pages are wiped and no earlier engine can write them."""
         self._empty(np.arange(len(self._checks)))
+        self._loans[:] = 0
         self.settle()
         self._header[:] = self._expected
 
@@ -103,6 +107,14 @@ class Journal:
         self._rows[indexes] = rows
         self._checks[indexes] = _checksums(indexes, rows)
         self._on_publish(indexes)
+
+    def lend(self, units: Sequence[int] | Units, count: int | NDArray[np.int64]) -> None:
+        """Call before a peer is told of them, and with a count of -1 once it has done."""
+        self._loans[units] += count
+
+    def loans(self) -> tuple[Units, NDArray[np.int64]]:
+        """The units that are lent, and how many times each is."""
+        return (units := np.flatnonzero(self._loans)), self._loans[units]
 
     def step_finished(self) -> None:
         self._step_ends.append(time.monotonic_ns())

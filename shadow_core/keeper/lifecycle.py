@@ -82,6 +82,7 @@ class Lifecycle:
             await self._park_memory(answer)
             if self.kv == "shared":
                 await self._order(orders.OpenJournal(first.device, first.fingerprint))
+                await self._crew.poll(orders.Connect())
 
     async def _halt(self) -> None:
         """The HTTP server stores answers, which a change of cache leaves good."""
@@ -196,6 +197,8 @@ class Lifecycle:
             elif any(theirs is None or theirs.kv & own.kv for theirs in earlier):
                 await self._pass_far()  # fresh pages need no fence, but these were in use
             await self._order(orders.Wipe())
+            if self.kv == "deferred":
+                await self._crew.poll(orders.Connect())
             await self._order(orders.Restart())
         return None
 

@@ -46,6 +46,10 @@ class CudaBackend:
         self._properties.location.type = _ON_DEVICE
         self._properties.location.id = self._ordinal
         self._properties.requestedHandleTypes = _DESCRIPTOR
+        # Only pages that were created so can be registered with a network card.
+        rdma = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+        is_capable = _call("cuDeviceGetAttribute", rdma, _call("cuDeviceGet", self._ordinal))
+        self._properties.allocFlags.gpuDirectRDMACapable = is_capable
         minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         granularity = _call("cuMemGetAllocationGranularity", self._properties, minimum)
         if PAGE % granularity:

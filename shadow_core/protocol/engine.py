@@ -160,6 +160,10 @@ class OpenJournal(Order[None]):
     fingerprint: dict[str, Any]
 
 
+class Connect(Order[None]):
+    """The KV pages are real, so a connector to other engines or to a store may have them."""
+
+
 class Inherit(Order[None]):
     choices: dict[str, str]  # of earlier engines
 

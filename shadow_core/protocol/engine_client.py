@@ -104,6 +104,7 @@ class EngineClient:
         notes: bytes | None,
         logged: bool,
         standby: bool = False,
+        resent: bool = False,
     ) -> int:
         """Begin a request, and return its id. It is open until it is whole or cancelled."""
         server = self._loads.index(min(self._loads))
@@ -120,7 +121,7 @@ class EngineClient:
                 yield (
                     Body(id, part, more)
                     if number > 1
-                    else Open(id, head, part, more, notes, logged, standby)
+                    else Open(id, head, part, more, notes, logged, standby, resent)
                 )
             self._unsent.discard(id)
 

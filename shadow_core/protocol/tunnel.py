@@ -56,6 +56,7 @@ class Open(_Frame):
     notes: bytes | None  # None asks for no notes, and b"" begins an answer
     logged: bool  # an earlier engine has it in its access log, or it is our own
     standby: bool = False  # another engine is answering it, and its notes are to be followed
+    resent: bool = False  # an earlier engine was given it
 
 
 class Follow(_Frame):

@@ -3,6 +3,7 @@
 `shadow_core/in_engine/attributes.py` explains the notation.
 """
 
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 _ENGINE = "vllm.v1.engine"
 _CORE = "vllm.v1.core"
 _EVENTS = "vllm.distributed.kv_events"
@@ -62,7 +63,7 @@ ATTRIBUTES = {
     f"{_ENGINE}:EngineCoreOutput": """
         finish_reason new_logprobs new_prompt_logprobs_tensors new_token_ids prefill_stats
         request_id stop_reason routed_experts? new_sampling_mask? prompt_token_id_logprobs?
-        error?""",
+        error? kv_transfer_params""",
     f"{_ENGINE}:EngineCoreRequest": """
         client_index current_wave data_parallel_rank prompt_token_ids request_id sampling_params""",
     f"{_ENGINE}:EngineCoreRequestType": "ADD UTILITY WAKEUP",
@@ -91,7 +92,7 @@ ATTRIBUTES = {
     f"{_ENGINE}.core:EngineCoreProc": """
         batch_queue_size check_for_draft_tokens has_work input_queue model_executor scheduler
         vllm_config""",
-    "vllm.v1.executor.abstract:Executor": "collective_rpc",
+    "vllm.v1.executor.abstract:Executor": "collective_rpc get_kv_connector_handshake_metadata",
     f"{_CORE}.block_pool:BlockPool": """
         _insert_block_hash _maybe_evict_cached_block _remove_cached_block_hashes blocks
         cache_full_blocks cached_block_hash_to_block enable_caching free_blocks get_cached_block
@@ -102,14 +103,15 @@ ATTRIBUTES = {
         find_longest_cache_hit retention_interval single_type_managers""",
     f"{_CORE}.single_type_kv_cache_manager:SingleTypeKVCacheManager": """
         block_size get_num_skipped_tokens num_cached_block req_to_blocks""",
-    f"{_CORE}.kv_cache_manager:KVCacheManager": "block_pool coordinator take_events",
+    f"{_CORE}.kv_cache_manager:KVCacheManager": "block_pool coordinator get_block_ids take_events",
     f"{_CORE}.kv_cache_utils:": "NONE_HASH get_group_id init_none_hash",
     f"{_CORE}.kv_cache_utils:KVCacheBlock": """
         block_hash block_hash_num_tokens block_id is_null ref_cnt""",
     f"{_CORE}.sched.output:SchedulerOutput": """
-        finished_req_ids scheduled_encoder_inputs total_num_scheduled_tokens""",
+        finished_req_ids num_scheduled_tokens scheduled_encoder_inputs
+        total_num_scheduled_tokens""",
     f"{_CORE}.sched.scheduler:Scheduler": """
-        kv_cache_config kv_cache_manager requests reset_prefix_cache running
+        connector kv_cache_config kv_cache_manager requests reset_prefix_cache running
         structured_output_manager""",
     "vllm.utils.hashing:": "get_hash_fn_by_name",
     "vllm.v1.request:Request": """
@@ -121,6 +123,21 @@ ATTRIBUTES = {
         accept_tokens|trim_reasoning_for_advance backend|_get_backend""",
     "vllm.v1.structured_output.backend_types:StructuredOutputGrammar": "accept_tokens",
     "vllm.v1.structured_output.request:StructuredOutputRequest": "grammar",
+    # KV connectors.
+    "vllm.config:": "set_current_vllm_config",
+    "vllm.config:KVTransferConfig": """
+        engine_id kv_connector kv_connector_module_path kv_load_failure_policy""",
+    "vllm.distributed.kv_transfer:": "kv_transfer_state?",
+    "vllm.distributed.kv_transfer.kv_transfer_state:": "_KV_CONNECTOR_AGENT",
+    f"{_CONNECTORS}.base:KVConnectorBase_V1": """
+        _kv_transfer_config role set_xfer_handshake_metadata_pp_aware""",
+    f"{_CONNECTORS}.nixl.connector:NixlConnector": "connector_scheduler",
+    f"{_CONNECTORS}.nixl.base_scheduler:NixlBaseConnectorScheduler": """
+        side_channel_host side_channel_port""",
+    "vllm.v1.outputs:KVConnectorOutput": "invalid_block_ids",
+    "vllm.v1.outputs:ModelRunnerOutput": "kv_connector_output",
+    "vllm.v1.worker.gpu.kv_connector:KVConnector": "set_disabled",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "kv_connector",
     # Each rank's worker.
     "vllm.model_executor.layers.attention:Attention": "get_attn_backend kv_cache",
     "vllm.v1.attention.backend:AttentionBackend": "get_name",

@@ -126,6 +126,9 @@ class BlockCache(Cache):
             payload = self._unwritten[block.block_id] = _PAYLOAD.pack(tokens, key)
             self._fresh.append((block.block_id, payload))
 
+    def distrust_unwritten(self) -> None:
+        self._unwritten.clear()
+
     def mark_resume_points(self, ended: set[str]) -> None:
         if self.journal is not None:
             for points in self._resume_points:

@@ -44,6 +44,8 @@ class Call:
             step["cached"] = output.prefill_stats.num_cached_tokens
             if any(getattr(output, name, None) is not None for name in _UNNOTED):
                 self.record.lose()
+        if output.kv_transfer_params and not self.streamed:  # they name this engine's blocks
+            self.record.lose()
         if self.streamed:
             self.pending[index].append(step)
         else:

@@ -15,7 +15,7 @@ from shadow_plugins.vllm import layout, versions
 
 _SWITCHES = """
     grpc grpc_port enable_elastic_ep enable_eplb enable_fault_tolerance
-    kv_transfer_config kv_offloading_size ec_transfer_config ec_events_config
+    kv_offloading_size ec_transfer_config ec_events_config
     weight_transfer_config enable_sleep_mode enable_cumem_allocator enable_extensible_kv_cache
     cpu_offload_gb offload_group_size calculate_kv_scales checkpoint_prepare_on_startup
     data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb
@@ -33,7 +33,7 @@ _FILE_VARIABLES = "VLLM_LOGGING_CONFIG_PATH VLLM_MODEL_REDIRECT_PATH"
 
 
 def unsupported(args: argparse.Namespace) -> dict[str, Any]:
-    from shadow_plugins.vllm import kv_events
+    from shadow_plugins.vllm import connectors, kv_events
 
     given, found = vars(args), settings.in_use(args, _SWITCHES, _COUNTS)
     found |= {name: os.environ.get(name, "0") not in ("", "0") for name in _VARIABLES}
@@ -47,7 +47,7 @@ def unsupported(args: argparse.Namespace) -> dict[str, Any]:
         ("load_format", ("tensorizer", "modelexpress", "ipc_cache")),
     ):
         found[f"--{name.replace('_', '-')} {given.get(name)}"] = given.get(name) in refused
-    return found | kv_events.unsupported(args)
+    return found | kv_events.unsupported(args) | connectors.unsupported(args)
 
 
 def add_flags(original: Original, parser: argparse.ArgumentParser, *args: Any) -> Any:

@@ -14,6 +14,12 @@ _COLLECTOR = f"{_OUTPUTS}:RequestOutputCollector"
 _RING = "vllm.distributed.device_communicators.shm_object_storage"
 _EVENTS = "vllm.distributed.kv_events:ZmqEventPublisher"
 _CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
+_FILES = f"{_CONNECTORS}.v1.example_connector:ExampleConnector"
+_REGISTER = "|".join(
+    f"{_CONNECTORS}.v1.base:KVConnectorBase_V1.{name}"
+    for name in ("register_kv_caches", "register_cross_layers_kv_cache", "set_host_xfer_buffer_ops")
+)
 
 # Without the flag there are only these, and nothing that `table` imports is loaded.
 COMMAND_LINE = [
@@ -27,6 +33,8 @@ def table() -> list[Hook]:
     from shadow_core.in_engine.keeper_link import guarded
     from shadow_core.in_engine.streams import frontend
     from shadow_plugins.vllm import (
+        connectors,
+        file_store,
         kv_events,
         media,
         resume,
@@ -36,6 +44,7 @@ def table() -> list[Hook]:
         streams,
         worker,
     )
+    from shadow_plugins.vllm.connectors import Connection
     from shadow_plugins.vllm.replay import Replay, abort
 
     return [
@@ -85,7 +94,9 @@ def table() -> list[Hook]:
         Hook(f"{_CORE}:EngineCore.preprocess_add_request", resume.restore_request),
         Hook(f"{_SCHEDULER}.schedule", scheduler.schedule),
         Hook(
-            f"{_SCHEDULER}.update_from_output", scheduler.finish_step, ("self", "scheduler_output")
+            f"{_SCHEDULER}.update_from_output",
+            scheduler.finish_step,
+            ("self", "scheduler_output", "model_runner_output"),
         ),
         Hook(versions.GRAMMAR_READY, resume.restore_grammar, ("self", "request"), fires=False),
         Hook(
@@ -116,6 +127,28 @@ def table() -> list[Hook]:
         Hook(
             "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator.find_longest_cache_hit",
             scheduler.find_hit,
+            fires=False,
+            one_object=True,
+        ),
+        # KV connectors.
+        Hook(
+            f"{_CONNECTORS}.factory:KVConnectorFactory.create_connector",
+            connectors.create,
+            fires=False,
+        ),
+        Hook(_REGISTER, connectors.register, fires=False, one_object=True),
+        Hook(f"{_SCHEDULER}._connector_finished", Connection.lend, fires=False, one_object=True),
+        Hook(f"{_SCHEDULER}._free_blocks", Connection.take_back, fires=False, one_object=True),
+        Hook(
+            f"{_FILES}._generate_foldername_debug",
+            file_store.name_folder,
+            fires=False,
+            one_object=True,
+        ),
+        Hook(f"{_FILES}.wait_for_save", file_store.finish_saves, fires=False, one_object=True),
+        Hook(
+            f"{_FILES}.get_num_new_matched_tokens",
+            file_store.count_hits,
             fires=False,
             one_object=True,
         ),

@@ -14,7 +14,8 @@ from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.kept_cache import KeptCache
 from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
 from shadow_core.in_engine.parking import Parking
-from shadow_plugins.vllm import kv_events, replicas, standby_tokens, standbys, versions
+from shadow_core.protocol.engine import Connect
+from shadow_plugins.vllm import connectors, kv_events, replicas, standby_tokens, standbys, versions
 from shadow_plugins.vllm.cache import BlockCache
 from shadow_plugins.vllm.checksums import RankChecksums
 
@@ -45,6 +46,7 @@ class Overlap:
 _cache: BlockCache | None = None
 _checksums: RankChecksums
 _choices: Choices
+_connection: connectors.Connection | None = None
 _events: kv_events.Publisher
 _kept: KeptCache
 _overlap: Overlap
@@ -62,7 +64,7 @@ def make_core(original: Original, core: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def run_loop(core: Any, original: Original) -> None:
-    global _cache, _checksums, _choices, _events, _kept, _overlap, _parking, _standbys
+    global _cache, _checksums, _choices, _connection, _events, _kept, _overlap, _parking, _standbys
     from vllm.v1.engine import EngineCoreRequestType
 
     link = keeper_link.connect()
@@ -82,6 +84,9 @@ def run_loop(core: Any, original: Original) -> None:
         on_gpu = core.vllm_config.device_config.device_type == "cuda"
         wake = functools.partial(core.input_queue.put_nowait, wakeup)
         _parking = Parking(link, _kept, wake, on_gpu, functools.partial(_attend_parked, core))
+        if core.scheduler.connector is not None:
+            _connection = connection = connectors.Connection(core, _cache)
+            link.offer(Connect, lambda _: connection.connect(), _parking.dispatch)
         original()
 
 
@@ -128,6 +133,8 @@ def handle_request(core: Any, original: Original, kind: Any, request: Any) -> No
     # With requests running, only a finished step is progress.
     if _parking.turn(progressed=is_control or not core.scheduler.running):
         _overlap.suspend()
+        if _connection:
+            _connection.promoted()
         while _postponed:
             original(*_postponed.pop(0))
     _events.flush()
@@ -150,13 +157,16 @@ def schedule(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> A
         _checksums.send_with(output)
         if tokens:
             context = sum(request.num_computed_tokens for request in scheduler.running)
-            _parking.pace.step_issued(tokens, context, not output.scheduled_encoder_inputs)
+            may_transfer = _connection and tokens > len(output.num_scheduled_tokens)
+            is_usual = not (output.scheduled_encoder_inputs or may_transfer)
+            _parking.pace.step_issued(tokens, context, is_usual)
     return output
 
 
-def finish_step(original: Original, scheduler: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-    result = original(scheduler, output, *args, **kwargs)
+def finish_step(original: Original, scheduler: Any, output: Any, made: Any, *args: Any) -> Any:
+    result = original(scheduler, output, made, *args)
     if _cache is not None:
+        connectors.note_load_errors(_cache, made)
         tokens = output.total_num_scheduled_tokens
         _cache.mark_resume_points(output.finished_req_ids)
         _events.flush()

@@ -10,7 +10,7 @@ from shadow_core.in_engine import plugin
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import head_start, transcript
 from shadow_core.in_engine.streams.transcript import Step
-from shadow_plugins.vllm import replay, standbys, versions
+from shadow_plugins.vllm import nixl, replay, standbys, versions
 from shadow_plugins.vllm.call import Call
 from shadow_plugins.vllm.resume import TOKENS
 
@@ -88,8 +88,10 @@ async def submit(original: Original, request: Any) -> None:
 
 async def add_request(original: Original, llm: Any, *args: Any, **kwargs: Any) -> Any:
     params = kwargs["params"] if len(args) < 3 else args[2]
-    for ours in (TOKENS, standbys.MARK):
-        (getattr(params, "extra_args", None) or {}).pop(ours, None)  # clients can set extra_args
+    if extra_args := getattr(params, "extra_args", None):
+        for ours in (TOKENS, standbys.MARK):
+            extra_args.pop(ours, None)  # clients can set extra_args
+        nixl.pull_only_once(extra_args)
     queue = await original(llm, *args, **kwargs)
     if (call := _calling.get()) is None or call.unsent is None:
         return queue

@@ -10,6 +10,7 @@ from shadow_core.in_engine import hub, keeper_link, kv_layout, plugin
 from shadow_core.in_engine.hooks import Original
 from shadow_core.journal.rows import Units
 from shadow_plugins.vllm import keepable, layout, replicas, versions
+from shadow_plugins.vllm.connectors import hide
 
 if TYPE_CHECKING:
     from shadow_core.in_engine.memory.rank import Rank
@@ -148,6 +149,7 @@ def _parts(worker: Any, kv_cache_config: Any) -> list[tuple[str, Any]]:
 
 def execute(original: Original, worker: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
     with keeper_link.connect().guard():
+        hide(worker)
         if units := vars(step).get(UNSUMMED):
             _rank.checksums.record(np.array(units, np.intp))
         return original(worker, step, *args, **kwargs)

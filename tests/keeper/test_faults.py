@@ -73,3 +73,15 @@ def test_a_hang_timeout_that_the_user_gives_keeps_its_meaning(standin, tmp_path)
     worker.armed()
     through(worker, tmp_path, "!under model.py forward")
     assert worker.status()["failovers"] == 0
+
+
+@pytest.mark.extended
+def test_a_block_that_a_peer_may_read_is_kept_from_the_next_engine_alone(worker):
+    """The stand-in forgets what it may not write to."""
+    prompt = "a prompt that is lent"
+    worker.complete(prompt)
+    worker.complete("!lend", 1)
+    for kept in (0, 20):
+        worker.armed()
+        worker.kill()
+        assert worker.complete(prompt)["usage"]["cached_tokens"] == kept

@@ -30,8 +30,8 @@ def prompt_of(seed, length):
     return np.random.default_rng(seed).integers(300, 9000, length).tolist()
 
 
-def hits(worker, prompt):
-    usage = worker.complete(prompt, 1)["usage"]
+def hits(worker, prompt, **fields):
+    usage = worker.complete(prompt, 1, **fields)["usage"]
     return (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
 
 

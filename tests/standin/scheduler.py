@@ -82,6 +82,8 @@ class Device:
         """`!flip N` changes a bit of the Nth block that was cached, and `!fill` all blocks."""
         if text.startswith("!flip"):
             self.kv[list(cache.blocks.values())[int(text.split()[1])]] ^= 1 << 20
+        elif text.startswith("!lend"):  # the first, as to a peer
+            cache.journal.lend([next(iter(cache.blocks.values()))], 1)
         elif text.startswith("!fill"):
             self.kv[:] = -1
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import deque
+from contextvars import ContextVar
 from typing import Any
 from urllib.parse import quote
 
@@ -28,6 +29,9 @@ from shadow_core.protocol.tunnel import (
 MAX_UNREAD = 64  # of a WebSocket's messages
 REQUEST_KEY = "shadow_engine.request"  # in the scope
 
+# Whether another engine has had the present request, or has it now.
+is_repeat = ContextVar("is_repeat", default=False)
+
 _errors, _accesses = logging.getLogger("uvicorn.error"), logging.getLogger("uvicorn.access")
 
 
@@ -46,7 +50,7 @@ class Request:
         self._resumed.set()
         self._unmarked: bytes | None = None  # on a marked response, what still lacks its mark
         self.begun = self.over = self._pausing = False
-        self.is_standby = opened.standby
+        self.is_standby, self._is_repeat = opened.standby, opened.standby or opened.resent
         self.transcript: Transcript | None = None
         self._held_head: Head | None = None
         self._running = self._settled = self._unwanted = False
@@ -135,6 +139,7 @@ class Request:
 
     async def run(self, app: App) -> None:
         self._seen, self._running = self._scope(), True
+        is_repeat.set(self._is_repeat)
         try:
             await app(self._seen, self._receive, self._send)
         except (Exception, asyncio.CancelledError):
