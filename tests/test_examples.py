@@ -10,6 +10,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from shadow_core.base.peers import KEY_VARIABLE
 from shadow_core.base.settings import DRAIN_TIMEOUT
 from tests.harness import CLI, ROOT, STANDIN, Stream, View, answers, cli, free_port
 from tests.standin.model import expected
@@ -50,6 +51,18 @@ def test_a_manifest_fits_the_kubernetes_schemas_and_the_pool(name):
     containers = pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
     ports = [port["containerPort"] for c in containers for port in c.get("ports", ())]
     assert [port["number"] for port in pool["spec"]["targetPorts"]] == ports
+
+
+@pytest.mark.slow
+def test_both_pods_of_the_leader_worker_set_fit_the_schemas_and_share_the_key():
+    (group,) = manifests("leader-worker-set")
+    templates = group["spec"]["leaderWorkerTemplate"]
+    for name in ("leaderTemplate", "workerTemplate"):
+        (container,) = (pod := templates[name]["spec"])["containers"]
+        pod["containers"] = [{key: value for key, value in container.items() if value is not None}]
+        check_pod(pod)
+        assert KEY_VARIABLE in {variable["name"] for variable in container["env"]}
+        assert ("--headless" in container["args"]) == (name == "workerTemplate")
 
 
 @pytest.mark.slow

@@ -35,7 +35,9 @@ def create(original: Original, *args: Any, **kwargs: Any) -> Any:
     connector = original(*args, **kwargs)
     if type(connector).__name__ == file_store.NAME:
         file_store.watch(connector)
-    if connector.role.name == "WORKER":
+    if connector.role.name == "SCHEDULER":
+        plugin.hooks().attach(connector, introduce_ranks)
+    else:
         _agent = connector
         plugin.hooks().attach(connector, register, every=True)
         if nixl.is_named(connector._kv_transfer_config):
@@ -49,6 +51,12 @@ def register(original: Original, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
     else:
         _postponed.append(functools.partial(original, *args, **kwargs))
+
+
+def introduce_ranks(original: Original, ranks: dict[Any, Any]) -> None:
+    """At the start they have nothing to tell a peer, and the active engine has the port."""
+    if ranks:
+        original(ranks)
 
 
 def hide(worker: Any) -> None:

@@ -15,9 +15,10 @@ _RING = "vllm.distributed.device_communicators.shm_object_storage"
 _EVENTS = "vllm.distributed.kv_events:ZmqEventPublisher"
 _CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
+_CONNECTOR = f"{_CONNECTORS}.v1.base:KVConnectorBase_V1"
 _FILES = f"{_CONNECTORS}.v1.example_connector:ExampleConnector"
 _REGISTER = "|".join(
-    f"{_CONNECTORS}.v1.base:KVConnectorBase_V1.{name}"
+    f"{_CONNECTOR}.{name}"
     for name in ("register_kv_caches", "register_cross_layers_kv_cache", "set_host_xfer_buffer_ops")
 )
 
@@ -135,6 +136,12 @@ def table() -> list[Hook]:
             f"{_CONNECTORS}.factory:KVConnectorFactory.create_connector",
             connectors.create,
             fires=False,
+        ),
+        Hook(
+            f"{_CONNECTOR}.set_xfer_handshake_metadata_pp_aware",
+            connectors.introduce_ranks,
+            fires=False,
+            one_object=True,
         ),
         Hook(_REGISTER, connectors.register, fires=False, one_object=True),
         Hook(f"{_SCHEDULER}._connector_finished", Connection.lend, fires=False, one_object=True),

@@ -53,6 +53,8 @@ def start(serve, venv, family, *flags):
     command = setups.sglang(families.written(family), venv)
     env = {"SGLANG_MAMBA_CONV_DTYPE": "float32"}
     env |= TWO_RANKS if {"--tp-size", "--dp-size", "--pp-size"} & {*flags} else {}
+    if "--pp-size" in flags and venv == "sglang":  # 0.5 counts only a stage's ranks
+        del env["SGLANG_CPU_OMP_THREADS_BIND"]
     return serve(*command, *flags, env=env, plugins=["sglang_cpu"])
 
 
