@@ -1,7 +1,7 @@
 """Harm random parts of a worker at random moments, under load, and then stop it.
 
 python -m tests.chaos --faults 1000
-python -m tests.chaos --faults 20 --engine vllm
+python -m tests.chaos --faults 20 --engine vllm [-- --tensor-parallel-size 2]
 """
 
 import argparse
@@ -322,6 +322,7 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--engine", choices=["standin", "vllm", "sglang"], default="standin")
+    parser.add_argument("flags", nargs="*", help="for a real engine")
     args = parser.parse_args()
     home = Path(tempfile.mkdtemp(prefix="chaos-"))
     os.nice(19)  # or whatever else runs here would starve a start, whose priority is lowered
@@ -333,7 +334,7 @@ if __name__ == "__main__":
             {"bad_step": home / "quirk.step"},
         )
     else:
-        command = getattr(setups, args.engine)()
+        command = [*getattr(setups, args.engine)(), *args.flags]
         worker = setups.RealWorker(command, home, plugins=["deadly"], spare=True)
         body = {"model": setups.CHAT_MODEL, "temperature": 0}
         engine = next(engine for engine in setups.ENGINES if engine.name == args.engine)

@@ -22,6 +22,7 @@ HYBRID = {"text_config": {"layer_types": ["linear_attention", "full_attention"]}
         ({"kv_lora_rank": 512}, "kept", "kept"),
         (HYBRID, "kept", "kept"),
         ({"mamba_d_state": 128}, "kept", "kept"),
+        ({"mamba_d_state": 128, "sliding_window": 128}, "kept", "cold"),
         ({"attn_type_list": [1, 1]}, "kept", "kept"),
         ({"text_config": {"attention_chunk_size": 8192}}, "cold", "kept"),
         ({"head_dim": 256, "global_head_dim": 512, "sliding_window": 512}, "kept", "kept"),

@@ -30,10 +30,11 @@ def judge(reading: Reading, families: dict[str, str], cost: dict[str, Any]) -> d
     if isinstance(reading.config, str):
         fates.append(("unknown", reading.config))
     else:
-        for family in families_of(reading.config):
-            if (fate := (families | reading.families).get(family)) == "refused":
-                refused.append(f"a model with {family} cannot have a shadow on this engine")
-            if fate is not None:
+        own = set(families_of(reading.config))
+        for family, fate in (families | reading.families).items():
+            if own.issuperset(family.split(" and ")):
+                if fate == "refused":
+                    refused.append(f"a model with {family} cannot have a shadow on this engine")
                 fates.append((fate if fate in _WORST_FIRST else "cold", f"the model has {family}"))
     cache, reason = min(fates, key=lambda fate: _WORST_FIRST.index(fate[0]))
     spare = cost["spare_host_bytes"] if reading.has_spare else 0

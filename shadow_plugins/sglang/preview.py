@@ -13,6 +13,7 @@ FAMILIES = {
     "cross-attention": "unknown",
     "compressed attention": "cold",
     "sparse attention": "cold",
+    "recurrent state and sliding windows": "cold",
 }
 _STATES_IN_DOUBT = (
     "enable_int8_mamba_checkpoint enable_linear_replayssm enable_linear_replayssm_spec"
@@ -39,9 +40,6 @@ def parse(words: list[str]) -> argparse.Namespace:
 def _cache(args: argparse.Namespace) -> tuple[str, str] | None:
     if args.disable_radix_cache:
         return "off", "the radix cache is turned off"
-    for name in _STATES_IN_DOUBT.split():
-        if getattr(args, name, None):
-            return "cold", f"recurrent state is not kept with --{name.replace('_', '-')}"
     drafter = str(args.speculative_algorithm or "").upper()
     if drafter not in ("", "NEXTN", *keepable.DRAFTERS):  # NEXTN is EAGLE
         return "cold", f"it is not kept with {drafter} speculative decoding"
@@ -49,6 +47,7 @@ def _cache(args: argparse.Namespace) -> tuple[str, str] | None:
 
 
 def describe(args: argparse.Namespace) -> dict[str, Any]:
+    doubts_states = args.pp_size > 1 or any(map(vars(args).get, _STATES_IN_DOUBT.split()))
     return {
         "unsupported": command.unsupported(args),
         "listen": command.listen_of(args),
@@ -57,4 +56,5 @@ def describe(args: argparse.Namespace) -> dict[str, Any]:
         "revision": args.revision,
         "overrides": json.loads(args.json_model_override_args),
         "cache": _cache(args),
+        "families": {"recurrent state": "cold"} if doubts_states else {},
     }

@@ -37,9 +37,10 @@ def test_vllm_goes_from_the_oldest_version_to_the_usual_one(serve):
 
 
 @pytest.mark.parametrize(
-    ("name", "flag"), [("vllm", "--max-num-seqs"), ("sglang", "--max-running-requests")]
+    ("name", "ranks", "flag"),
+    [("vllm", 2, "--max-num-seqs"), ("sglang", 1, "--max-running-requests")],
 )
-def test_a_new_flag_keeps_the_cache(serve, name, flag):
-    worker = serve(*getattr(setups, name)())
+def test_a_new_flag_keeps_the_cache(serve, name, ranks, flag):
+    worker = serve(*getattr(setups, name)(), "--tensor-parallel-size", ranks)
     worker.armed()
     assert reload_under_a_stream(worker, [*worker.command, flag, 24]) == ("shared", "kept")

@@ -13,7 +13,7 @@ from shadow_core.base.folder import Folder
 from shadow_core.base.settings import KvEvents, Listen, Options, Spec
 from shadow_core.in_engine.announcer import Announcer
 from shadow_core.protocol.control import Start
-from shadow_core.protocol.kv_events import KEY_BYTES, Batch, Holdings
+from shadow_core.protocol.kv_events import KEY_BYTES, Batch, Holdings, split_keys
 from tests.relay.subscriber import TOPIC, Subscriber
 
 CLEARED = {"type": "AllBlocksCleared"}
@@ -88,6 +88,18 @@ def test_the_picture_stays_true_through_takeovers(worker):
     heard = worker.subscriber.batches
     assert [*heard] == [*range(min(heard), max(heard) + 1)]
     assert worker.subscriber.replayed(min(heard)) == heard
+
+
+def test_what_a_successor_has_beyond_the_announced_is_announced_before_its_own_news(worker):
+    relay = worker.start_relay()
+    worker.connected().tell(stored(1))
+    os.kill(relay.pid, signal.SIGSTOP)
+    engine, keys = worker.engine(), b"".join(block.to_bytes(KEY_BYTES) for block in (3, 1, 2))
+    engine.reconcile(keys, lambda unknown: map(stored, map(int.from_bytes, split_keys(unknown))))
+    engine.tell(stored(4))
+    os.kill(relay.pid, signal.SIGCONT)
+    worker.hear(engine, {1, 2, 3, 4})
+    assert [*worker.subscriber.blocks] == [1, 3, 2, 4]
 
 
 def test_after_its_own_death_the_numbers_go_on_and_all_is_cleared(worker):
