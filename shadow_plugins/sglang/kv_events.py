@@ -76,17 +76,14 @@ class Publisher:
         global _publisher
         self._tree, self._replica = scheduler.tree_cache, replica
         config = _config(versions.events_option(scheduler))
-        self._announcer = config and Announcer(link.folder, replica, config.max_queue_size)
+        self._announcer = Announcer(link.folder, replica, config.max_queue_size) if config else None
         self._planted: dict[int, tuple[Any, int]] = {}  # each page's event, and its place there
         self._unread: list[Any] = []
         self._held_back: list[Any] | None = None  # from a takeover until the old engine is gone
-        if config:
-            link.before_parking(self._begin)
+        if self._announcer:
+            link.before_parking(self._tree.take_events)  # those of our own requests
+            link.before_parking(self._announcer.begin)
             _publisher = self
-
-    def _begin(self) -> None:
-        self._tree.take_events()  # those of our own requests
-        self._announcer.begin()
 
     def followed(self) -> None:
         """The events of one round are read in the next, since the last is part of the pause."""
@@ -110,7 +107,7 @@ class Publisher:
         self._planted, self._unread, self._held_back = {}, [], None
 
     def released(self) -> None:
-        if self._held_back is None:
+        if self._announcer is None or self._held_back is None:
             return
         self._read()
         planted, held_back = self._planted, self._held_back
@@ -131,7 +128,7 @@ class Publisher:
     def publish(self, batch: Any) -> None:
         if self._held_back is not None:
             self._held_back.append(batch)
-        else:
+        elif self._announcer:
             batch.attn_dp_rank = self._replica
             self._announcer.tell(batch_of(batch, _key, _removal))
 

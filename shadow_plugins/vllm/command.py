@@ -11,7 +11,7 @@ from shadow_core.base import settings
 from shadow_core.base.settings import IN_ENGINE_VARIABLE, Listen, Options
 from shadow_core.in_engine import plugin
 from shadow_core.in_engine.hooks import Original
-from shadow_plugins.vllm import layout, versions
+from shadow_plugins.vllm import versions
 
 _SWITCHES = """
     grpc grpc_port enable_elastic_ep enable_eplb enable_fault_tolerance
@@ -122,7 +122,7 @@ def pinned(args: argparse.Namespace) -> dict[str, str]:
 def _become_worker(args: argparse.Namespace, options: Options) -> None:
     from shadow_core.in_engine import launch
     from shadow_core.in_engine.snapshot import Snapshot
-    from shadow_plugins.vllm import kv_events
+    from shadow_plugins.vllm import kv_events, layout
 
     settings.refuse(unsupported(args))
     snapshot = Snapshot()

@@ -97,7 +97,7 @@ def test_another_shape_or_an_interrupted_wipe_is_not_valid():
     assert not journal.valid
 
 
-def test_version_2_keeps_its_bytes():
+def test_version_3_keeps_its_bytes():
     memory, _ = formatted()
-    assert memory[:16] == b"shadowKV\x02\0\0\0\0\0\0\0"
+    assert memory[:16] == b"shadowKV\x03\0\0\0\0\0\0\0"
     assert memory[40:48].hex() == "b5adcb7bc28f5a71"
