@@ -9,8 +9,18 @@ import msgspec
 
 from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
-from shadow_core.protocol.kv_events import SOCKET, Batch, CacheNews, Cleared, Holdings, Unannounced
+from shadow_core.protocol.kv_events import (
+    OFFLOADED,
+    SOCKET,
+    Batch,
+    CacheNews,
+    Cleared,
+    Holdings,
+    Unannounced,
+)
 from shadow_core.protocol.transport import Channel
+
+_MARKS = {None: b"", "GPU": b"", "CPU": OFFLOADED}  # by an event's medium
 
 
 def batch_of(batch: Any, key: Callable[[Any, Any], bytes], removal: Callable[..., Any]) -> Batch:
@@ -23,9 +33,9 @@ def batch_of(batch: Any, key: Callable[[Any, Any], bytes], removal: Callable[...
         if (kind := type(event).__name__) == "AllBlocksCleared":
             changes.append((b"", None))
             continue
-        for block in event.block_hashes if event.medium in (None, "GPU") else ():
+        for block in event.block_hashes if event.medium in _MARKS else ():
             undo = msgspec.msgpack.encode(removal(event, block)) if kind == "BlockStored" else None
-            changes.append((key(event, block), undo))
+            changes.append((_MARKS[event.medium] + key(event, block), undo))
     return Batch(msgspec.msgpack.encode(batch), changes)
 
 

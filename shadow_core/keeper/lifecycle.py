@@ -139,12 +139,14 @@ class Lifecycle:
             self._had_fault_elsewhere = any(await self._crew.poll(hosts.PassNear()))
         self._phase_ends["fence"] = time.monotonic()
 
-    async def _pass_faulty(self) -> bool:
-        """Whether there was a fault. Its host is not the only one that it may have written to."""
-        after_fault = self._fence.after_fault or self._had_fault_elsewhere
-        is_spread = after_fault and self._spec.peers is not None
+    @property
+    def _after_fault(self) -> bool:
+        return self._fence.after_fault or self._had_fault_elsewhere
+
+    async def _pass_faulty(self) -> None:
+        """A fault's host is not the only one that it may have written to."""
+        is_spread = self._after_fault and self._spec.peers is not None
         await (self._pass_far() if is_spread else self._fence.pass_faulty())
-        return after_fault
 
     async def _pass_far(self) -> None:
         await self._fence.pass_far()
@@ -187,7 +189,8 @@ class Lifecycle:
         is_ours = all(theirs and theirs.cache == own.cache for theirs in earlier)
         async with asyncio.timeout(WAKE_DEADLINE):
             if self.kv == "shared" and earlier and is_ours:
-                kept = await self._order(orders.Resume(await self._pass_faulty()))
+                await self._pass_faulty()
+                kept = await self._order(orders.Resume(self._after_fault))
                 if None not in kept:
                     self._quarantined = True
                     return sum(filter(None, kept))
@@ -216,6 +219,7 @@ class Lifecycle:
         await self._pass_far()
         if self._quarantined:
             await self._order(orders.Release())
+        await self._crew.poll(orders.OpenHostTier(self._after_fault))
         await self._crew.poll(hosts.Settled())
 
 

@@ -190,6 +190,12 @@ class Release(Order[None]):
     """The dead engine is gone, so the KV memory that it had in hand is safe to use."""
 
 
+class OpenHostTier(Order[None]):
+    """Earlier engines are gone, so the host memory that they offloaded to is safe to use."""
+
+    after_fault: bool
+
+
 class Unpark(Order[None]):
     """For an engine that parked in the middle of its start: finish it."""
 

@@ -7,6 +7,7 @@ from shadow_core.protocol.records import Record
 
 SOCKET = "relay"
 KEY_BYTES = 12
+OFFLOADED = b"+"  # comes before the key of a block's copy in host memory
 
 
 def split_keys(keys: bytes) -> list[bytes]:
@@ -30,6 +31,7 @@ class Holdings(CacheNews):
 
     keys: bytes  # one after another, which is far quicker to send than a list
     wants_answer: bool = False
+    are_offloaded: bool = False  # the device and the host are reported apart
 
 
 class Unannounced(Record):

@@ -11,7 +11,14 @@ import zmq.asyncio
 
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.settings import KvEvents
-from shadow_core.protocol.kv_events import Batch, CacheNews, Holdings, split_keys
+from shadow_core.protocol.kv_events import (
+    KEY_BYTES,
+    OFFLOADED,
+    Batch,
+    CacheNews,
+    Holdings,
+    split_keys,
+)
 
 END_OF_REPLAY = b"\xff" * 8
 REMOVALS_IN_A_BATCH = 1000
@@ -55,8 +62,10 @@ class Feed:
                 else:
                     self._announced.clear()
         elif isinstance(news, Holdings):
-            held = set(split_keys(news.keys))
-            gone = [key for key in reversed(self._announced) if key not in held]  # ends first
+            mark = OFFLOADED * news.are_offloaded
+            held, size = {mark + key for key in split_keys(news.keys)}, len(mark) + KEY_BYTES
+            ends_first = reversed(self._announced)
+            gone = [key for key in ends_first if len(key) == size and key not in held]
             removals = [msgspec.Raw(self._announced.pop(key)) for key in gone]
             for start in range(0, len(removals), REMOVALS_IN_A_BATCH):
                 self._publish_own(removals[start : start + REMOVALS_IN_A_BATCH])

@@ -7,6 +7,7 @@ _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 _ENGINE = "vllm.v1.engine"
 _CORE = "vllm.v1.core"
 _EVENTS = "vllm.distributed.kv_events"
+_OFFLOAD = "vllm.v1.kv_offload"
 _KV = "vllm.v1.kv_cache_interface"
 
 ATTRIBUTES = {
@@ -126,14 +127,30 @@ ATTRIBUTES = {
     # KV connectors.
     "vllm.config:": "set_current_vllm_config",
     "vllm.config:KVTransferConfig": """
-        engine_id kv_connector kv_connector_module_path kv_load_failure_policy""",
+        engine_id kv_connector kv_connector_extra_config kv_connector_module_path
+        kv_load_failure_policy""",
     "vllm.distributed.kv_transfer:": "kv_transfer_state?",
     "vllm.distributed.kv_transfer.kv_transfer_state:": "_KV_CONNECTOR_AGENT",
-    f"{_CONNECTORS}.base:KVConnectorBase_V1": """
-        _kv_transfer_config role set_xfer_handshake_metadata_pp_aware""",
+    f"{_CONNECTORS}.base:KVConnectorBase_V1": "role set_xfer_handshake_metadata_pp_aware",
     f"{_CONNECTORS}.nixl.connector:NixlConnector": "connector_scheduler",
     f"{_CONNECTORS}.nixl.base_scheduler:NixlBaseConnectorScheduler": """
         side_channel_host side_channel_port""",
+    f"{_CONNECTORS}.multi_connector:MultiConnector": "_connectors",
+    f"{_CONNECTORS}.offloading_connector:OffloadingConnector": "connector_scheduler",
+    f"{_CONNECTORS}.offloading.scheduler:OffloadingConnectorScheduler": "manager",
+    f"{_OFFLOAD}:": "base?",
+    f"{_OFFLOAD}.base:": "ReqContext StoreTrigger>=0.35",
+    f"{_OFFLOAD}.base:BlockIDsLoadStoreSpec": "block_ids",
+    f"{_OFFLOAD}.base:CanonicalKVCaches": "tensors",
+    f"{_OFFLOAD}.base:CanonicalKVCacheTensor": "page_size_bytes",
+    f"{_OFFLOAD}.base:PrepareStoreOutput": "keys_to_store store_spec",
+    f"{_OFFLOAD}.base:StoreTrigger": "ON_COMPUTE>=0.35",
+    f"{_OFFLOAD}.base:TransferResult": "job_id success",
+    f"{_OFFLOAD}.cpu.manager:CPUOffloadingManager": """
+        _free_list _num_allocated_chunks|_num_allocated_blocks _num_chunks|_num_blocks
+        complete_store counts events prepare_store""",
+    f"{_OFFLOAD}.cpu.spec:CPUOffloadingSpec": """
+        blocks_per_chunk create_worker num_chunks|num_blocks""",
     "vllm.v1.outputs:KVConnectorOutput": "invalid_block_ids",
     "vllm.v1.outputs:ModelRunnerOutput": "kv_connector_output",
     "vllm.v1.worker.gpu.kv_connector:KVConnector": "set_disabled",

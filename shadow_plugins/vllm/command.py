@@ -15,7 +15,7 @@ from shadow_plugins.vllm import versions
 
 _SWITCHES = """
     grpc grpc_port enable_elastic_ep enable_eplb enable_fault_tolerance
-    kv_offloading_size ec_transfer_config ec_events_config
+    ec_transfer_config ec_events_config
     weight_transfer_config enable_sleep_mode enable_cumem_allocator enable_extensible_kv_cache
     cpu_offload_gb offload_group_size calculate_kv_scales checkpoint_prepare_on_startup
     data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb

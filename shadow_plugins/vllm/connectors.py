@@ -4,84 +4,69 @@ Only those are accepted of which we know that nothing but the engine's processes
 """
 
 import argparse
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from shadow_core.in_engine import keeper_link, plugin
 from shadow_core.in_engine.hooks import Original
-from shadow_plugins.vllm import file_store, nixl
+from shadow_core.in_engine.keeper_link import Dispatch, KeeperLink
+from shadow_core.protocol.engine import Connect, OpenHostTier
+from shadow_plugins.vllm import file_store, nixl, offloading, rank_connector
 from shadow_plugins.vllm.cache import BlockCache
 
-_KNOWN = (*nixl.NAMES, file_store.NAME)
+_SEVERAL = "MultiConnector"
+_KNOWN = (*nixl.NAMES, file_store.NAME, offloading.NAME)
 
-# In each rank's worker, until it is connected:
-_agent: Any = None
-_postponed: list[Callable[[], None]] = []
+
+def _parts_of_config(config: dict[str, Any]) -> list[dict[str, Any]]:
+    if config.get("kv_connector") != _SEVERAL:
+        return [config] * bool(config.get("kv_connector"))
+    parts = (config.get("kv_connector_extra_config") or {}).get("connectors") or ()
+    return [each for part in parts for each in _parts_of_config(part)]
+
+
+def _configs(args: argparse.Namespace) -> list[dict[str, Any]]:
+    return _parts_of_config(vars(args.kv_transfer_config)) if args.kv_transfer_config else []
+
+
+def _parts(connector: Any, *names: str) -> list[Any]:
+    if (name := type(connector).__name__) == _SEVERAL:
+        return [each for part in connector._connectors for each in _parts(part, *names)]
+    return [connector] * (name in names)
 
 
 def unsupported(args: argparse.Namespace) -> dict[str, Any]:
-    config = args.kv_transfer_config
-    if config is None or config.kv_connector is None:
-        return {}
-    return {
-        f"the KV connector {config.kv_connector}": config.kv_connector not in _KNOWN,
-        "kv_connector_module_path": config.kv_connector_module_path,
-    }
+    configs = _configs(args)
+    names = [config["kv_connector"] for config in configs]
+    found: dict[str, Any] = {f"the KV connector {name}": name not in _KNOWN for name in names}
+    found["kv_connector_module_path"] = any(c.get("kv_connector_module_path") for c in configs)
+    found[f"more than one {offloading.NAME}"] = names.count(offloading.NAME) > 1
+    return found | offloading.unsupported(args, configs)
+
+
+def prepare(args: argparse.Namespace) -> None:
+    if any(config["kv_connector"] in nixl.NAMES for config in _configs(args)):
+        nixl.prepare(args.kv_transfer_config)
 
 
 def create(original: Original, *args: Any, **kwargs: Any) -> Any:
-    global _agent
     connector = original(*args, **kwargs)
-    if type(connector).__name__ == file_store.NAME:
-        file_store.watch(connector)
+    for store in _parts(connector, file_store.NAME):
+        file_store.watch(store)
     if connector.role.name == "SCHEDULER":
         plugin.hooks().attach(connector, introduce_ranks)
-    else:
-        _agent = connector
-        plugin.hooks().attach(connector, register, every=True)
-        if nixl.is_named(connector._kv_transfer_config):
-            keeper_link.connect().wait_for_device = None  # a network card may go on by itself
+        return connector
+    rank_connector.withhold(connector)
+    for agent in _parts(connector, *nixl.NAMES):
+        plugin.hooks().attach(agent, rank_connector.register, every=True)
+        keeper_link.connect().wait_for_device = None  # a network card may go on by itself
     return connector
-
-
-def register(original: Original, *args: Any, **kwargs: Any) -> None:
-    """A network card keeps to the pages that were behind an address when it was registered."""
-    if _agent is None:
-        original(*args, **kwargs)
-    else:
-        _postponed.append(functools.partial(original, *args, **kwargs))
 
 
 def introduce_ranks(original: Original, ranks: dict[Any, Any]) -> None:
     """At the start they have nothing to tell a peer, and the active engine has the port."""
     if ranks:
         original(ranks)
-
-
-def hide(worker: Any) -> None:
-    """Before each step, since the second model runner shows it again after a dummy one."""
-    if _agent is not None:
-        _show(worker, None)
-
-
-def _show(worker: Any, agent: Any) -> None:
-    from vllm.distributed.kv_transfer import kv_transfer_state
-
-    if own := getattr(worker.model_runner, "kv_connector", None):
-        own.set_disabled(agent is None)
-    kv_transfer_state._KV_CONNECTOR_AGENT = agent
-
-
-def _connect_rank(worker: Any) -> None:
-    global _agent
-    from vllm.config import set_current_vllm_config
-
-    agent, _agent = _agent, None
-    _show(worker, agent)
-    with set_current_vllm_config(worker.vllm_config):
-        while _postponed:
-            _postponed.pop(0)()
 
 
 def note_load_errors(cache: BlockCache, result: Any) -> None:
@@ -93,19 +78,31 @@ def note_load_errors(cache: BlockCache, result: Any) -> None:
 class Connection:
     """In an engine core that has a connector."""
 
-    def __init__(self, core: Any, cache: BlockCache) -> None:
+    def __init__(self, core: Any, cache: BlockCache, report: Callable[[list[bytes]], None]) -> None:
         self._core, self._cache, self._scheduler = core, cache, core.scheduler
         self._connector, self._scheduler.connector = core.scheduler.connector, None
         self._lent: dict[str, list[int]] = {}  # blocks, by the request that a peer reads them for
         self._ranks: dict[Any, Any] = {}
         self._is_promoted = False
+        offloaders = _parts(self._connector, offloading.NAME)
+        self._offloading = (
+            offloading.Offloading(core, offloaders[0], report) if offloaders else None
+        )
         plugin.hooks().attach(self._scheduler, Connection.lend, self)
         plugin.hooks().attach(self._scheduler, Connection.take_back, self)
 
-    def connect(self) -> None:
-        """Call once the KV pages are real."""
+    def take_orders(self, link: KeeperLink, dispatch: Dispatch) -> None:
+        link.offer(Connect, self._connect, dispatch)
+        if self._offloading:
+            link.offer(OpenHostTier, self._offloading.open, dispatch)
+
+    def turn(self) -> None:
+        if self._offloading:
+            self._offloading.turn()
+
+    def _connect(self, _: Connect) -> None:
         executor = self._core.model_executor
-        executor.collective_rpc(_connect_rank)
+        executor.collective_rpc(rank_connector.connect)
         for rank in executor.get_kv_connector_handshake_metadata() or ():
             self._ranks |= rank or {}
         self._scheduler.connector = self._connector
@@ -113,7 +110,8 @@ class Connection:
     def promoted(self) -> None:
         if self._ranks and not self._is_promoted:
             self._is_promoted = True
-            nixl.open_side_channel(self._connector, self._ranks)
+            for agent in _parts(self._connector, *nixl.NAMES):
+                nixl.open_side_channel(agent, self._ranks)
 
     def lend(self, original: Original, request: Any, *args: Any, **kwargs: Any) -> Any:
         is_kept, *rest = original(request, *args, **kwargs)

@@ -86,3 +86,8 @@ class Publisher:
             self.flush()
             cached = self._manager.block_pool.cached_block_hash_to_block._cache
             self._announcer.tell(Holdings(b"".join([key[-KEY_BYTES:] for key in cached])))
+
+    def report_offloaded(self, keys: list[bytes]) -> None:
+        if self._is_on:
+            ends = b"".join([key[-KEY_BYTES:] for key in keys])
+            self._announcer.tell(Holdings(ends, are_offloaded=True))

@@ -1,6 +1,5 @@
 """Disaggregated prefill and decode: a decode engine pulls blocks from a prefill engine."""
 
-import argparse
 import secrets
 import socket
 import time
@@ -14,15 +13,10 @@ NAMES = ("NixlConnector", "NixlPullConnector")
 PORT_FREE_WITHIN = 60.0
 
 
-def is_named(config: Any) -> bool:
-    return config is not None and config.kv_connector in NAMES
-
-
-def prepare(args: argparse.Namespace) -> None:
+def prepare(config: Any) -> None:
     """A peer must tell engines apart, and a prefill engine's death must fail no request."""
-    if is_named(config := args.kv_transfer_config):
-        config.engine_id = f"{config.engine_id}-{secrets.token_hex(4)}"
-        config.kv_load_failure_policy = "recompute"
+    config.engine_id = f"{config.engine_id}-{secrets.token_hex(4)}"
+    config.kv_load_failure_policy = "recompute"
 
 
 def open_side_channel(connector: Any, ranks: dict[Any, Any]) -> None:

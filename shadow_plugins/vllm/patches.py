@@ -17,6 +17,9 @@ _CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
 _CONNECTOR = f"{_CONNECTORS}.v1.base:KVConnectorBase_V1"
 _FILES = f"{_CONNECTORS}.v1.example_connector:ExampleConnector"
+_HOST_SPEC = "vllm.v1.kv_offload.cpu.spec:CPUOffloadingSpec"
+_HOST_MANAGER = "vllm.v1.kv_offload.cpu.manager:CPUOffloadingManager"
+_HOST_COPIER = "vllm.v1.kv_offload.cpu.gpu_worker:CPUOffloadingWorker"
 _REGISTER = "|".join(
     f"{_CONNECTOR}.{name}"
     for name in ("register_kv_caches", "register_cross_layers_kv_cache", "set_host_xfer_buffer_ops")
@@ -38,6 +41,8 @@ def table() -> list[Hook]:
         file_store,
         kv_events,
         media,
+        offloaded_chunks,
+        rank_connector,
         resume,
         scheduler,
         server,
@@ -46,6 +51,7 @@ def table() -> list[Hook]:
         worker,
     )
     from shadow_plugins.vllm.connectors import Connection
+    from shadow_plugins.vllm.offloading import Offloading
     from shadow_plugins.vllm.replay import Replay, abort
 
     return [
@@ -143,7 +149,7 @@ def table() -> list[Hook]:
             fires=False,
             one_object=True,
         ),
-        Hook(_REGISTER, connectors.register, fires=False, one_object=True),
+        Hook(_REGISTER, rank_connector.register, fires=False, one_object=True),
         Hook(f"{_SCHEDULER}._connector_finished", Connection.lend, fires=False, one_object=True),
         Hook(f"{_SCHEDULER}._free_blocks", Connection.take_back, fires=False, one_object=True),
         Hook(
@@ -159,6 +165,35 @@ def table() -> list[Hook]:
             fires=False,
             one_object=True,
         ),
+        Hook(
+            f"{_HOST_SPEC}._uses_shared_region",
+            offloaded_chunks.keep_ranks_apart,
+            fires=False,
+            optional=True,
+        ),
+        Hook(
+            f"{_HOST_SPEC}.create_worker",
+            offloaded_chunks.create_copier,
+            ("self", "kv_caches"),
+            fires=False,
+            optional=True,
+        ),
+        Hook(
+            f"{_HOST_COPIER}.submit_store",
+            offloaded_chunks.begin_store,
+            fires=False,
+            one_object=True,
+        ),
+        Hook(
+            f"{_HOST_COPIER}.get_finished",
+            offloaded_chunks.end_copies,
+            fires=False,
+            one_object=True,
+        ),
+        Hook(
+            f"{_HOST_MANAGER}.prepare_store", Offloading.prepare_store, fires=False, one_object=True
+        ),
+        Hook(f"{_HOST_MANAGER}.reset_cache", Offloading.reset, fires=False, one_object=True),
         # Each rank's worker.
         capturing.HOOK,
         Hook("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", worker.init_device),

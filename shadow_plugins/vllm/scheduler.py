@@ -14,7 +14,6 @@ from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.kept_cache import KeptCache
 from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
 from shadow_core.in_engine.parking import Parking
-from shadow_core.protocol.engine import Connect
 from shadow_plugins.vllm import connectors, kv_events, replicas, standby_tokens, standbys, versions
 from shadow_plugins.vllm.cache import BlockCache
 from shadow_plugins.vllm.checksums import RankChecksums
@@ -85,8 +84,8 @@ def run_loop(core: Any, original: Original) -> None:
         wake = functools.partial(core.input_queue.put_nowait, wakeup)
         _parking = Parking(link, _kept, wake, on_gpu, functools.partial(_attend_parked, core))
         if core.scheduler.connector is not None:
-            _connection = connection = connectors.Connection(core, _cache)
-            link.offer(Connect, lambda _: connection.connect(), _parking.dispatch)
+            _connection = connectors.Connection(core, _cache, _events.report_offloaded)
+            _connection.take_orders(link, _parking.dispatch)
         original()
 
 
@@ -137,6 +136,8 @@ def handle_request(core: Any, original: Original, kind: Any, request: Any) -> No
             _connection.promoted()
         while _postponed:
             original(*_postponed.pop(0))
+    if _connection:
+        _connection.turn()
     _events.flush()
 
 

@@ -7,7 +7,7 @@ from shadow_core.in_engine import hub, identity, keeper_link, metrics, snapshot
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import frontend
 from shadow_core.in_engine.streams.routes import USUAL, Answers, Change, Events, Routes, Stored
-from shadow_plugins.vllm import layout, media, nixl, versions
+from shadow_plugins.vllm import connectors, layout, media, versions
 
 _REFUSED = """
     /sleep /wake_up /pause /resume /collective_rpc /scale_elastic_ep /release_kv_cache_memory
@@ -56,7 +56,7 @@ def prepare(args: argparse.Namespace) -> None:
         if args.middleware or args.otlp_traces_endpoint:
             frontend.refuse_standbys("--middleware" if args.middleware else "tracing")
         metrics.keep_apart(needed=args.api_server_count > 1)
-        nixl.prepare(args)
+        connectors.prepare(args)
         media.keep_ring_apart()
         link.before_parking(metrics.forget)
 

@@ -129,3 +129,25 @@ def mislabels_states(cache_config: Any, groups: list[Any]) -> bool:
 def recurrent_mode(cache_config: Any) -> str:
     """How recurrent state is cached, if prefixes are. 0.35 has only one way."""
     return getattr(cache_config, "mamba_cache_mode", "align")
+
+
+def chunks_of(offloading_spec: Any) -> int:
+    """0.26 calls them blocks."""
+    spec = offloading_spec
+    return int(spec.num_chunks if hasattr(spec, "num_chunks") else spec.num_blocks)
+
+
+def use_up_chunks(manager: Any) -> int:
+    """Leave the manager of offloading only its free list. Returns how many chunks there are."""
+    if hasattr(manager, "_num_chunks"):
+        manager._num_allocated_chunks = manager._num_chunks
+        return int(manager._num_chunks)
+    manager._num_allocated_blocks = manager._num_blocks
+    return int(manager._num_blocks)
+
+
+def cause_of_store() -> dict[str, Any]:
+    """0.35 asks why a chunk is offloaded."""
+    from vllm.v1.kv_offload import base
+
+    return {"trigger": base.StoreTrigger.ON_COMPUTE} if hasattr(base, "StoreTrigger") else {}

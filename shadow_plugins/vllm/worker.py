@@ -9,8 +9,7 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.in_engine import hub, keeper_link, kv_layout, plugin
 from shadow_core.in_engine.hooks import Original
 from shadow_core.journal.rows import Units
-from shadow_plugins.vllm import keepable, layout, replicas, versions
-from shadow_plugins.vllm.connectors import hide
+from shadow_plugins.vllm import keepable, layout, rank_connector, replicas, versions
 
 if TYPE_CHECKING:
     from shadow_core.in_engine.memory.rank import Rank
@@ -21,6 +20,10 @@ _CACHE_KEYS = ("KV dtype", "block size", "attention backend", "prefix hash", "sp
 
 _rank: "Rank"
 _worker: Any
+
+
+def rank() -> "Rank":
+    return _rank
 
 
 def _fingerprint(config: Any) -> dict[str, Any]:
@@ -118,14 +121,14 @@ def kv_budget(worker: Any, measure: Original) -> int:
 
 
 def allocate_kv(original: Original, worker: Any, kv_cache_config: Any) -> None:
-    sizes = {tensor.size for tensor in kv_cache_config.kv_cache_tensors}
+    sizes = [tensor.size for tensor in kv_cache_config.kv_cache_tensors]
     if not sizes:  # an encoder
         return original(worker, kv_cache_config)  # type: ignore[no-any-return]
     link = keeper_link.connect()
     reason = keepable.why_not(worker.vllm_config, kv_cache_config.kv_cache_groups)
     with link.guard():
         _rank.defer_kv(reason)
-        with _rank.kv_allocation(sizes.__contains__):
+        with _rank.kv_allocation({*sizes, sum(sizes)}.__contains__):  # a connector may want one
             original(worker, kv_cache_config)
         if link.kv == "shared":
             parts = [] if reason else _parts(worker, kv_cache_config)
@@ -149,7 +152,9 @@ def _parts(worker: Any, kv_cache_config: Any) -> list[tuple[str, Any]]:
 
 def execute(original: Original, worker: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
     with keeper_link.connect().guard():
-        hide(worker)
+        rank_connector.hide(worker)
+        if _rank.host_tier and step.total_num_scheduled_tokens:
+            _rank.host_tier.step_finished()
         if units := vars(step).get(UNSUMMED):
             _rank.checksums.record(np.array(units, np.intp))
         return original(worker, step, *args, **kwargs)

@@ -21,9 +21,13 @@ PULLED, RESENT = (
 )
 
 
+def connector(name, **extra):
+    return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": extra}
+
+
 def connected(name, **extra):
-    config = {"kv_connector": name, "kv_role": "kv_both", "engine_id": f"worker-{free_port()}"}
-    return "--kv-transfer-config", json.dumps(config | {"kv_connector_extra_config": extra})
+    config = connector(name, **extra) | {"engine_id": f"worker-{free_port()}"}
+    return "--kv-transfer-config", json.dumps(config)
 
 
 def total(worker, metric):
@@ -34,14 +38,16 @@ def pair(serve, venv):
     """Over TCP a transfer needs both processes, so stopping one holds it in its middle."""
     program("nixl", "python")
     env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo", "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
-    flags = *connected("NixlConnector", kv_lease_duration=12), "--shadow-hang-timeout", 120
+    offloading = connector("OffloadingConnector", cpu_bytes_to_use=64 << 20, eviction_policy="arc")
+    both = [connector("NixlConnector", kv_lease_duration=12), offloading]
+    prefill = connected("MultiConnector", connectors=both)
     workers = [
         serve(
-            *(*setups.vllm(venv=venv), *flags),
+            *(*setups.vllm(venv=venv), *flags, "--shadow-hang-timeout", 120),
             env=env | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())},
-            plugins=[ROOT / ".venvs" / "nixl" / "site"],
+            plugins=[ROOT / ".venvs" / "nixl" / "site", "offloading"],
         )
-        for _ in range(2)
+        for flags in (prefill, connected("NixlConnector", kv_lease_duration=12))
     ]
     return [worker for worker in workers if worker.armed()]
 
@@ -140,5 +146,7 @@ def test_a_store_gets_nothing_of_ours_and_nothing_unfinished(serve, tmp_path):
 
 
 def test_a_connector_that_we_do_not_know_is_refused_by_name(serve):
-    worker = serve(*setups.vllm(), *connected("MooncakeConnector"))
-    assert "the KV connector MooncakeConnector" in refusal(worker, setups.PATIENCE)
+    tiered = connector("OffloadingConnector", spec_name="TieringOffloadingSpec")
+    flags = connected("MultiConnector", connectors=[connector("MooncakeConnector"), tiered])
+    said = refusal(serve(*setups.vllm(), *flags), setups.PATIENCE)
+    assert "the KV connector MooncakeConnector" in said and "spec TieringOffloadingSpec" in said

@@ -34,7 +34,7 @@ extended = pytest.mark.extended
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
-        (setups.vllm, ["--kv-offloading-size", 1]),
+        (setups.vllm, ["--cpu-offload-gb", 1]),
         (setups.sglang, ["--enable-memory-saver"]),
     ],
 )

@@ -20,6 +20,7 @@ class Subscriber:
         self._socket.connect(f"tcp://127.0.0.1:{self.port}")
         self.batches = {}  # by number
         self.blocks = {}  # the parent and the tokens of each
+        self.offloaded = set()
         self.kinds, self.orphans = Counter(), 0
 
     def listen(self):
@@ -40,6 +41,12 @@ class Subscriber:
             self.kinds[event["type"]] += 1
             if event["type"] == "AllBlocksCleared":
                 self.blocks.clear()
+            if event.get("medium") == "CPU":
+                is_stored, offloaded = event["type"] == "BlockStored", self.offloaded
+                (offloaded.update if is_stored else offloaded.difference_update)(
+                    event["block_hashes"]
+                )
+                continue
             for place, block in enumerate(event.get("block_hashes", ())):
                 if event["type"] == "BlockRemoved":
                     self.blocks.pop(block, None)

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import mmap
+import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -15,6 +17,7 @@ from shadow_core.in_engine.keeper_link import KeeperLink, die_on_signals
 from shadow_core.in_engine.memory.arena import SCRATCH, too_little
 from shadow_core.in_engine.memory.checksums import WORD, Checksums, HostChecksums, stripes_of
 from shadow_core.in_engine.memory.heritage import Heritage
+from shadow_core.in_engine.memory.host_tier import HostTier
 from shadow_core.in_engine.memory.kv import FREED_WITHIN, KvMemory
 from shadow_core.in_engine.memory.lease import Lease
 from shadow_core.pages.backend import HOST, Backend
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
 # before the KV size has to be chosen.
 UNCOUNTED = 3 << 29
 _PINNED = [1 << bits for bits in range(10, 23)]
+_OFFLOADED = "offloaded"  # the name of a page
 _CHECKPOINT_FILES = (".safetensors", ".bin", ".pt", ".gguf")
 
 
@@ -78,6 +82,7 @@ class Rank:
         link.offer(orders.Wipe, lambda _: self.kv.wipe())
         link.wait_for_device = self._backend.synchronize
         self.checksums: Checksums = HostChecksums([], 0, 0)
+        self.host_tier: HostTier | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -208,6 +213,28 @@ class Rank:
             self.checksums = HostChecksums(*layout)
         return None
 
+    def offload_to_host(self, count: int, length: int) -> HostTier:
+        """Memory for this many chunks, which every engine maps. A new edition borrows it too."""
+        size, lease = HostTier.size(count, length), self._lease
+        self.agree("memory for offloading", size, bears_on_cache=False)
+        if self._writer and lease.forerunner and lease.forerunner.pages.get(_OFFLOADED) == size:
+            lease.borrow(_OFFLOADED)
+        elif self._writer:
+            try:
+                lease.allocate(_OFFLOADED, size, host=True)
+            except OutOfMemory:
+                raise too_little(open_backend(HOST), size, "offloading") from None
+        self.host_tier = HostTier(mmap.mmap(lease.pages[_OFFLOADED].fd, size), count, length)
+        if self.on_gpu:
+            self._link.progress("pinning the memory for offloading")
+            self.host_tier.pin()
+        return self.host_tier
+
+    def origin_of_cache(self) -> bytes:
+        """The same in all engines that may use each other's KV."""
+        origin = self._facts["origins"]["cache"] if self._shared else secrets.token_hex()
+        return hashlib.sha256(origin.encode()).digest()[:8]
+
     def park_until_promoted(self, needed: int) -> None:
         """For an engine that parks early. Returns once `needed` bytes are free for its KV."""
         promoted = threading.Event()
@@ -219,12 +246,13 @@ class Rank:
         self.require_free(needed, "the KV cache")
         self._link.progress("capturing graphs and warming up")
 
-    def agree(self, name: str, value: Any) -> None:
+    def agree(self, name: str, value: Any, bears_on_cache: bool = True) -> None:
         """Refuse to go on unless the first engine had this value too. `name` is for operators."""
         value = json.loads(json.dumps(value))
         if (first := self._decide(name, lambda: value)) != value:
             raise ShadowError(f"this engine's {name} is {value!r}, but the first's is {first!r}")
-        self._heritage.compare_cache(name, value)
+        if bears_on_cache:
+            self._heritage.compare_cache(name, value)
 
     def _decide(self, fact: str, decide: Callable[[], Any]) -> Any:
         if self._writer:

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
 from shadow_core.base.errors import ShadowError
@@ -60,3 +62,32 @@ class Zeros(TorchFunctionMode):  # type: ignore[misc]
         return torch.empty(0, dtype=like.dtype, device=device).set_(
             storage, 0, like.shape, like.stride()
         )
+
+
+class Columns(TorchFunctionMode):  # type: ignore[misc]
+    """While active, each `torch.zeros` of host bytes is the next columns of a table, uncleared.
+
+    They must use it up.
+    """
+
+    def __init__(self, table: NDArray[np.int8]) -> None:
+        super().__init__()
+        self._left = torch.from_numpy(table)
+
+    def __torch_function__(
+        self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_bytes = (kwargs.get("dtype"), kwargs.get("device")) == (torch.int8, "cpu")
+        if function is not torch.zeros or not is_bytes:
+            return function(*args, **kwargs)
+        rows, width = args[0]
+        taken, self._left = self._left[:, :width], self._left[:, width:]
+        if taken.shape != (rows, width):
+            raise ShadowError("the engine asks for more memory for offloading than it had planned")
+        return taken
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: Any) -> None:
+        super().__exit__(kind, *rest)
+        if kind is None and self._left.numel():
+            raise ShadowError("the engine made memory for offloading in a way that we do not cover")
