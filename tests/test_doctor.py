@@ -24,7 +24,9 @@ HYBRID = {"text_config": {"layer_types": ["linear_attention", "full_attention"]}
         ({"mamba_d_state": 128}, "kept", "kept"),
         ({"mamba_d_state": 128, "sliding_window": 128}, "kept", "cold"),
         ({"attn_type_list": [1, 1]}, "kept", "kept"),
-        ({"text_config": {"attention_chunk_size": 8192}}, "cold", "kept"),
+        ({"text_config": {"attention_chunk_size": 8192}}, "kept", "kept"),
+        ({"kv_lora_rank": 512, "index_topk": 2048}, "kept", "cold"),
+        (HYBRID | {"index_topk": 2048}, "cold", "cold"),
         ({"head_dim": 256, "global_head_dim": 512, "sliding_window": 512}, "kept", "kept"),
         ({"per_layer_config": {"5": {"head_dim": 512}}}, "kept", "kept"),
         ({"compress_ratios": [4, 128]}, "cold", "cold"),
@@ -96,10 +98,11 @@ def test_a_sound_command_is_accepted_and_not_run(venv, model):
 
 @pytest.mark.engine
 @pytest.mark.extended
-def test_recurrent_state_is_cold_on_vllm_with_a_drafter(model):
+def test_recurrent_state_is_kept_with_a_drafter_from_vllm_0_32(model):
     (model / "config.json").write_text(json.dumps(HYBRID))
     drafter = ["--speculative-config", '{"method": "mtp"}']
-    assert doctor(*start("vllm"), model, *drafter)["cache"] == "cold"
+    assert doctor(*start("vllm"), model, *drafter)["cache"] == "kept"
+    assert doctor(*start("vllm-oldest"), model, *drafter)["cache"] == "cold"
 
 
 @pytest.mark.engine

@@ -25,7 +25,6 @@ def families_of(config: dict[str, Any]) -> list[str]:
         or any(kind in layers for kind in _RECURRENT_LAYERS)
         or has.get("layer_group_size", 1) != 1
         or "0" in str(has.get("attn_type_list")),
-        "chunked attention": "attention_chunk_size" in has,
         "cross-attention": "is_encoder_decoder" in has or "cross_attention_layers" in has,
         "compressed attention": any(key.startswith("compress_rat") for key in has),
         "layers of different cache sizes": "head_dim" in str(has.get("per_layer_config"))

@@ -5,13 +5,14 @@ from typing import Any
 from shadow_plugins.vllm import versions
 
 # A recurrent state is updated in place, but the step after a block's last token copies it to a new
-# block and goes on there. So the block that gets the hash is never the running one.
-_KINDS = {"FullAttention", "MLAAttention", "SlidingWindow", versions.RECURRENT}
+# block and goes on there. So the block that gets the hash is never the running one. A step with
+# drafts may pass a block's end, and then copies the state at that end back before it finishes.
+_KINDS = {"FullAttention", "MLAAttention", "SlidingWindow", "ChunkedLocalAttention"}
 
 
 def why_not(config: Any, groups: list[Any]) -> str | None:
     kinds = {kind for group in groups for kind in versions.kinds_of(group)}
-    if others := sorted(kinds - _KINDS):
+    if others := sorted(kinds - _KINDS - {versions.RECURRENT}):
         return f"a cache of kind {', '.join(others)} cannot be kept safely"
     if not config.cache_config.enable_prefix_caching:
         return None  # no block is kept, so none can be in doubt
@@ -24,8 +25,8 @@ def why_not(config: Any, groups: list[Any]) -> str | None:
 
 def _puts_states_in_doubt(config: Any, groups: list[Any]) -> str | None:
     """With these, a hash does not show that a block holds the whole of its state, for good."""
-    if config.speculative_config is not None:
-        return "speculative decoding"
+    if config.speculative_config is not None and versions.mislabels_drafted_states():
+        return "speculative decoding, before vLLM 0.32"
     if getattr(config.cache_config, "use_replayssm", False):
         return "--use-replayssm"
     if (mode := versions.recurrent_mode(config.cache_config)) != "align":

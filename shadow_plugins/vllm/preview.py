@@ -3,15 +3,14 @@
 import argparse
 from typing import Any
 
-from shadow_plugins.vllm import command, layout
+from shadow_plugins.vllm import command, layout, versions
 
 STARTS = ("vllm serve",)
 # What `keepable.why_not` will make of each family of models. Any other keeps its cache.
 FAMILIES = {
-    "chunked attention": "cold",
     "cross-attention": "cold",
     "compressed attention": "cold",
-    "sparse attention": "unknown",
+    "sparse attention and recurrent state": "cold",
 }
 COST = {
     "gpu_bytes": int(1.58 * 2**30),
@@ -34,8 +33,8 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 def describe(args: argparse.Namespace) -> dict[str, Any]:
     is_off, given = args.enable_prefix_caching is False, vars(args)
-    doubts_states = args.speculative_config or given.get("use_replayssm")
-    doubts_states = doubts_states or given.get("mamba_cache_mode") == "all"
+    doubts_states = bool(given.get("use_replayssm")) or given.get("mamba_cache_mode") == "all"
+    doubts_states |= bool(args.speculative_config) and versions.mislabels_drafted_states()
     return {
         "unsupported": command.unsupported(args),
         "listen": command.listen_of(args),

@@ -15,7 +15,9 @@ from shadow_plugins.vllm import versions
 
 @dataclass
 class _Trail:
-    end: int = 0  # of the last point, in blocks
+    end: int = -1  # of the last point, in blocks
+    preemptions: int = -1
+    decoded_from: int = 0  # since the last of those, the request has only decoded from this token
     hashed: deque[tuple[int, Any, Any]] = field(default_factory=deque)  # place, block and hash
 
 
@@ -44,20 +46,23 @@ class ResumePoints:
         computed = request.num_computed_tokens - request.num_in_flight_tokens
         if not request.num_output_tokens or computed < request.num_tokens - 1:
             return
-        # A block has the state at its end only if a step ended there.
-        if not self._is_recurrent or computed == end * self._size:
-            blocks = self._manager.req_to_blocks[request.request_id]
-            for place in range(max(self._first_needed(end), trail.end), end):
-                if not (block := blocks[place]).is_null and block.block_hash is None:
-                    self._pool.cache_full_blocks(
-                        request=request,
-                        blocks=blocks,
-                        num_cached_blocks=place,
-                        num_full_blocks=place + 1,
-                        block_size=self._size,
-                        kv_cache_group_id=self._group,
-                    )
-                    trail.hashed.append((place, block, block.block_hash))
+        if trail.preemptions != request.num_preemptions:
+            trail.preemptions, trail.decoded_from = request.num_preemptions, computed
+        first = max(self._first_needed(end), trail.end)
+        if self._is_recurrent:  # a step that reads a prompt saves a state only where it ends
+            first = max(first, -(-trail.decoded_from // self._size) - 1)
+        blocks = self._manager.req_to_blocks[request.request_id]
+        for place in range(first, end):
+            if not (block := blocks[place]).is_null and block.block_hash is None:
+                self._pool.cache_full_blocks(
+                    request=request,
+                    blocks=blocks,
+                    num_cached_blocks=place,
+                    num_full_blocks=place + 1,
+                    block_size=self._size,
+                    kv_cache_group_id=self._group,
+                )
+                trail.hashed.append((place, block, block.block_hash))
         self._retire(trail, self._first_needed(trail.end))
         trail.end = end
 

@@ -126,6 +126,15 @@ def mislabels_states(cache_config: Any, groups: list[Any]) -> bool:
     )
 
 
+def mislabels_drafted_states() -> bool:
+    """With a drafter, 0.26 may end a step within a prompt's last two blocks, and then gives that
+    state the hash of the block's end.
+    """
+    import vllm
+
+    return bool(vllm.__version_tuple__ < (0, 32))
+
+
 def recurrent_mode(cache_config: Any) -> str:
     """How recurrent state is cached, if prefixes are. 0.35 has only one way."""
     return getattr(cache_config, "mamba_cache_mode", "align")

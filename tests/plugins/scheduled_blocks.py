@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+import vllm
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.hashing import sha256
@@ -30,7 +31,7 @@ from shadow_plugins.vllm import keepable
 from shadow_plugins.vllm import scheduler as hooks
 from shadow_plugins.vllm.cache import BlockCache
 
-BLOCK, WINDOW, STEPS = 16, 24, 400
+BLOCK, WINDOW, CHUNK, DRAFTS, STEPS = 16, 24, 48, 3, 400
 # Each group's kind and block size, and the tokens between two hashes.
 LAYOUTS = {
     "dense": ([("full", BLOCK)], BLOCK),
@@ -40,19 +41,21 @@ LAYOUTS = {
     "saved in mid-step": ([("full", BLOCK), ("saving state", BLOCK)], BLOCK),
     "saved within a block": ([("full", BLOCK), ("saving state", BLOCK)], 4),
     "sliding": ([("full", BLOCK), ("window", BLOCK)], BLOCK),
+    "chunked": ([("full", BLOCK), ("chunk", BLOCK)], BLOCK),
     "mixed": ([("full", BLOCK), ("window", 4)], 4),
     "mixed the other way": ([("full", 4), ("window", BLOCK)], 4),
 }
+WITH_A_DRAFTER = "dense", "recurrent", "hits within a block", "saved in mid-step", "sliding"
 
 
-def group(name, kind, size):
+def group(name, kind, size, drafts):
     # From 0.32, some GPU kernels also save a state from the middle of a step.
     can_save = kind == "saving state" and hasattr(
         managers.MambaManager, "_needs_internal_checkpoint"
     )
-    saving = (
-        {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1} if can_save else {}
-    )
+    saving = {"num_speculative_blocks": drafts}
+    if can_save:
+        saving |= {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1}
     size //= 1 + kind.startswith("halved")
     kind = kind.split()[-1]
     heads = {"block_size": size, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
@@ -61,6 +64,7 @@ def group(name, kind, size):
         manager, params = {
             "full": (managers.FullAttentionManager, {}),
             "window": (managers.SlidingWindowManager, {"sliding_window": WINDOW}),
+            "chunk": (managers.ChunkedLocalAttentionManager, {"attention_chunk_size": CHUNK}),
             "state": (managers.MambaManager, {"enable_prefix_caching": True, **saving}),
         }[kind]
         spec = kv.MambaSpec(**state) if kind == "state" else kv.AttentionSpec(**heads)
@@ -69,6 +73,7 @@ def group(name, kind, size):
     specs = {
         "full": kv.FullAttentionSpec(**heads),
         "window": kv.SlidingWindowSpec(**heads, sliding_window=WINDOW),
+        "chunk": kv.ChunkedLocalAttentionSpec(**heads, attention_chunk_size=CHUNK),
         "state": kv.MambaSpec(**state, mamba_cache_mode="align", **saving),
     }
     return kv.KVCacheGroupSpec([name], specs[kind])
@@ -76,7 +81,8 @@ def group(name, kind, size):
 
 class Engine:
     def __init__(self, config, layout, unit, blocks, is_ahead):
-        groups = [group(f"layer{n}", *described) for n, described in enumerate(layout)]
+        self.drafts = DRAFTS if config.speculative_config else 0
+        groups = [group(f"layer{n}", *each, self.drafts) for n, each in enumerate(layout)]
         cache = kv.KVCacheConfig(num_blocks=blocks, kv_cache_tensors=[], kv_cache_groups=groups)
         cache.prefix_cache_retention_interval = 0
         config.cache_config.num_gpu_blocks = blocks
@@ -104,18 +110,51 @@ class Engine:
             pool._remove_cached_block_hashes = remove
 
 
-def writes_of(step, engine, layout):
-    """Each block that the step writes, and the request and position that it then stands for."""
-    for id, count in step.num_scheduled_tokens.items():
-        request = engine.scheduler.requests[id]
-        end = request.num_computed_tokens
-        for (kind, size), blocks in zip(layout, engine.manager.get_block_ids(id), strict=True):
-            last = (end - 1) // size
-            for place in range(last if "state" in kind else (end - count) // size, last + 1):
-                yield blocks[place], (request, min((place + 1) * size, end))
-        for manager in engine.manager.coordinator.single_type_managers:
-            if saved := getattr(manager, "_checkpoints", {}).get(id):
-                yield manager.req_to_blocks[id][saved[1]].block_id, (request, saved[0])
+class Runner:
+    """What vLLM's model runner does with a step. It may be ahead of what the scheduler knows."""
+
+    def __init__(self, engine, layout, chance):
+        self._engine, self._layout, self._chance = engine, layout, chance
+        self._computed, self._tables = {}, {}
+
+    def run(self, step):
+        """How many tokens each request gains, and what each block that is written stands for."""
+        self._hear_of_blocks(step)
+        gains, writes = {}, {copy.dst_block_id: None for copy in step.kv_cache_block_copies or ()}
+        for id, count in step.num_scheduled_tokens.items():
+            request, start = self._engine.scheduler.requests[id], self._computed[id]
+            drafts = len(step.scheduled_spec_decode_tokens.get(id, ()))
+            accepted = self._chance.randint(0, drafts)
+            gains[id] = 0 if request.is_prefill_chunk else 1 + accepted
+            end = self._computed[id] = start + count - drafts + accepted
+            for (kind, size), blocks in zip(self._layout, self._tables[id], strict=True):
+                last = (start + count - 1) // size
+                if "state" not in kind:
+                    for place in range(start // size, last + 1):
+                        writes[blocks[place]] = request, min((place + 1) * size, end)
+                    continue
+                for n in range(drafts + 1):  # the state after each token of the draft
+                    writes[blocks[last + n]] = request, end - accepted + n
+                if (boundary := end // size * size) >= end - accepted:
+                    writes[blocks[boundary // size - 1]] = request, boundary
+            for manager in self._engine.manager.coordinator.single_type_managers:
+                if saved := getattr(manager, "_checkpoints", {}).get(id):
+                    writes[manager.req_to_blocks[id][saved[1]].block_id] = request, saved[0]
+        return gains, writes
+
+    def _hear_of_blocks(self, step):
+        """A runner is not told when the scheduler frees a block behind a request."""
+        for id, count in step.num_scheduled_tokens.items():
+            request = self._engine.scheduler.requests[id]
+            if not request.num_in_flight_tokens - count or id not in self._tables:
+                self._computed[id] = request.num_computed_tokens - count
+            now = self._engine.manager.get_block_ids(id)
+            self._tables[id] = [
+                [new or old for new, old in zip(blocks, [*before, *blocks], strict=False)]
+                for blocks, before in zip(now, self._tables.get(id, now), strict=True)
+            ]
+        for id in step.preempted_req_ids or ():
+            self._tables.pop(id, None)
 
 
 def output_of(ids, tokens):
@@ -129,7 +168,8 @@ def run(config, layout, unit, blocks, is_ahead):
     active, shadow = (Engine(config, layout, unit, blocks, is_ahead) for _ in range(2))
     config.cache_config.prefix_match_unit = unit
     if reason := keepable.why_not(config, active.scheduler.kv_cache_config.kv_cache_groups):
-        assert (layout, unit) == LAYOUTS["saved within a block"], reason
+        is_old = active.drafts and vllm.__version__.startswith("0.26")
+        assert is_old or (layout, unit) == LAYOUTS["saved within a block"], reason
         return
     memory = bytearray(Journal.size(blocks, BlockCache.width))
     journal, followed = (Journal(memory, blocks, BlockCache.width) for _ in range(2))
@@ -137,6 +177,7 @@ def run(config, layout, unit, blocks, is_ahead):
     active.promote(journal)
     scheduler, chance, device, in_flight = active.scheduler, random.Random(0), {}, deque()
     hasher, prompts = kv_cache_utils.get_request_block_hasher(unit, sha256), [[]]
+    runner = Runner(active, layout, chance)
 
     def check():
         shadow.cache.follow(followed.changes())
@@ -156,11 +197,10 @@ def run(config, layout, unit, blocks, is_ahead):
             scheduler.add_request(Request(str(number), prompt, params, None, block_hasher=hasher))
         step = scheduler.schedule()
         active.cache.step(issued=step.total_num_scheduled_tokens > 0, finished=False)
-        writes = {copy.dst_block_id: None for copy in step.kv_cache_block_copies or ()}
-        writes |= writes_of(step, active, layout)
-        ids = [*step.num_scheduled_tokens]
-        tokens = [[] if scheduler.requests[id].is_prefill_chunk else [number] for id in ids]
-        in_flight.append((step, output_of(ids, tokens), writes))
+        gains, writes = runner.run(step)
+        in_flight.append(
+            (step, output_of([*gains], [[number] * n for n in gains.values()]), writes)
+        )
         check()
         if len(in_flight) > is_ahead:
             step, output, writes = in_flight.popleft()
@@ -169,11 +209,20 @@ def run(config, layout, unit, blocks, is_ahead):
             active.cache.mark_resume_points(step.finished_req_ids)
             active.cache.step(issued=False, finished=step.total_num_scheduled_tokens > 0)
             check()
-        for request in scheduler.running * (blocks > 1000):
+        for request in scheduler.running * (not is_ahead):
+            if not request.is_prefill_chunk:
+                request.spec_token_ids = [0] * chance.randint(0, active.drafts)
+        # In step, vLLM frees a state that drafts have passed before it would cache it.
+        has_points = is_ahead or not (active.drafts and active.cache.is_recurrent)
+        lost = BLOCK * bool(active.drafts)  # with a drafter, a hit gives up its last block
+        for request in scheduler.running * (blocks > 1000 and has_points):
             # A client is a few tokens behind.
-            if (seen := request.num_tokens - 3) > request.num_prompt_tokens + BLOCK:
-                find = shadow.manager.coordinator.find_longest_cache_hit
-                assert find(request.block_hashes, seen)[1] >= seen // BLOCK * BLOCK, "no point"
+            seen = request.num_tokens - 3 - 2 * active.drafts
+            if seen > request.num_prompt_tokens + BLOCK + lost:
+                found = shadow.manager.coordinator.find_longest_cache_hit(
+                    request.block_hashes, seen
+                )
+                assert found[1] >= seen // BLOCK * BLOCK - lost, "no point"
     take_over(shadow, scheduler.running)
 
 
@@ -195,8 +244,9 @@ def take_over(shadow, standbys):
     for request in standbys:
         shadow.cache.prefixes.hold(request)
     needed = {id for request in standbys for id in used_by(request, find)}
-    assert {*shadow.cache.urgent()} == needed
-    assert {block.block_id for block in shadow.pool.blocks if block.ref_cnt} == needed
+    assert needed <= (urgent := {*shadow.cache.urgent()})
+    assert len(urgent - needed) <= len(standbys) * bool(shadow.drafts)  # what a hit gives up
+    assert {block.block_id for block in shadow.pool.blocks if block.ref_cnt} == urgent
     for request in standbys:
         asked = request.block_hashes, request.num_tokens - 1
         assert shadow.cache.prefixes.find(find, *asked)[0][1] == find(*asked)[1]
@@ -211,12 +261,17 @@ def take_over(shadow, standbys):
 
 def main(model):
     limits = {"max_model_len": 512, "max_num_batched_tokens": 56, "max_num_seqs": 8}
-    config = EngineArgs(model, enforce_eager=True, **limits).create_engine_config()
-    config.cache_config.block_size, config.cache_config.mamba_cache_mode = BLOCK, "align"
     kv_cache_utils.init_none_hash(sha256)
-    for name, blocks, is_ahead in itertools.product(LAYOUTS, (64, 2000), (False, True)):
-        print(name, blocks, is_ahead, flush=True)
-        run(config, *LAYOUTS[name], blocks, is_ahead)
+    for names, drafter in (LAYOUTS, None), (WITH_A_DRAFTER, {"method": "ngram"}):
+        drafter = drafter and drafter | {"num_speculative_tokens": DRAFTS}
+        args = EngineArgs(model, enforce_eager=True, speculative_config=drafter, **limits)
+        config = args.create_engine_config()
+        config.cache_config.block_size, config.cache_config.mamba_cache_mode = BLOCK, "align"
+        if drafter:
+            config.speculative_config.method = "mtp"  # which needs no weights here
+        for name, blocks, is_ahead in itertools.product(names, (64, 2000), (False, True)):
+            print(name, blocks, is_ahead, drafter, flush=True)
+            run(config, *LAYOUTS[name], blocks, is_ahead)
 
 
 if __name__ == "__main__":

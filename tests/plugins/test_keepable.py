@@ -22,9 +22,9 @@ def new_group(kind, spec="Attention", **fields):
     return SimpleNamespace(manager_config=manager, kv_cache_specs=specs, **fields)
 
 
-def why_not(group, drafter=None, **options):
+def why_not(group, **options):
     cache = SimpleNamespace(**{"enable_prefix_caching": True} | options)
-    config = SimpleNamespace(cache_config=cache, speculative_config=drafter)
+    config = SimpleNamespace(cache_config=cache, speculative_config=None)
     return keepable.why_not(config, [old_group("FullAttention"), group])
 
 
@@ -32,7 +32,6 @@ def why_not(group, drafter=None, **options):
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"drafter": "mtp"}, "speculative decoding"),
         ({"use_replayssm": True}, "--use-replayssm"),
         ({"mamba_cache_mode": "all"}, "--mamba-cache-mode all"),
     ],

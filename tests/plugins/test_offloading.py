@@ -33,6 +33,7 @@ def inherited(worker, engines):
 
 def reset(worker, query=""):
     """0.26 does not say whether it could, which it can once the last copies have ended."""
+    worker.complete([500] * 2, 1)  # only a step updates the gauge
     wait_for(lambda: not total(worker, "vllm:kv_cache_usage_perc"))
     return (worker.json(f"/reset_prefix_cache{query}", {}) or {"success": True})["success"]
 
