@@ -42,7 +42,7 @@ extended:
 extended-standin: $(call installed,routers prometheus)
 	$(BIN)/pytest -m 'extended and not engine'
 
-extended-vllm: $(call installed,vllm nixl routers)
+extended-vllm: $(call installed,vllm nixl lmcache routers)
 	$(BIN)/pytest -m 'extended and engine' -k 'not (sglang or vllm-oldest or vllm-newest)'
 
 extended-sglang: $(call installed,sglang)

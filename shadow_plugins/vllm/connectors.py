@@ -4,6 +4,7 @@ Only those are accepted of which we know that nothing but the engine's processes
 """
 
 import argparse
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,11 @@ from shadow_core.in_engine import keeper_link, plugin
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.keeper_link import Dispatch, KeeperLink
 from shadow_core.protocol.engine import Connect, OpenHostTier
-from shadow_plugins.vllm import file_store, nixl, offloading, rank_connector
+from shadow_plugins.vllm import file_store, lmcache, nixl, offloading, rank_connector
 from shadow_plugins.vllm.cache import BlockCache
 
 _SEVERAL = "MultiConnector"
-_KNOWN = (*nixl.NAMES, file_store.NAME, offloading.NAME)
+_KNOWN = (*nixl.NAMES, file_store.NAME, offloading.NAME, lmcache.NAME)
 
 
 def _parts_of_config(config: dict[str, Any]) -> list[dict[str, Any]]:
@@ -39,14 +40,19 @@ def unsupported(args: argparse.Namespace) -> dict[str, Any]:
     configs = _configs(args)
     names = [config["kv_connector"] for config in configs]
     found: dict[str, Any] = {f"the KV connector {name}": name not in _KNOWN for name in names}
-    found["kv_connector_module_path"] = any(c.get("kv_connector_module_path") for c in configs)
+    modules = {config.get("kv_connector_module_path") for config in configs}
+    found["kv_connector_module_path"] = modules - {None, "", lmcache.MODULE}
     found[f"more than one {offloading.NAME}"] = names.count(offloading.NAME) > 1
-    return found | offloading.unsupported(args, configs)
+    given = [vars(args.kv_transfer_config)] if args.kv_transfer_config else []
+    return found | offloading.unsupported(args, configs) | lmcache.unsupported(configs or given)
 
 
 def prepare(args: argparse.Namespace) -> None:
-    if any(config["kv_connector"] in nixl.NAMES for config in _configs(args)):
+    names = {config["kv_connector"] for config in _configs(args)}
+    if names.intersection(nixl.NAMES):
         nixl.prepare(args.kv_transfer_config)
+    if lmcache.NAME in names or lmcache.is_backend(args):
+        lmcache.prepare()
 
 
 def create(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -60,6 +66,8 @@ def create(original: Original, *args: Any, **kwargs: Any) -> Any:
     for agent in _parts(connector, *nixl.NAMES):
         plugin.hooks().attach(agent, rank_connector.register, every=True)
         keeper_link.connect().wait_for_device = None  # a network card may go on by itself
+    for client in _parts(connector, *lmcache.CLASSES):
+        rank_connector.postpone(functools.partial(lmcache.stay_registered, client))
     return connector
 
 

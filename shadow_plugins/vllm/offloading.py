@@ -26,9 +26,8 @@ def unsupported(args: argparse.Namespace, configs: list[dict[str, Any]]) -> dict
     extras = [c.get("kv_connector_extra_config") or {} for c in configs]
     kinds = {extra.get("spec_name") for extra in extras} - {None, "CPUOffloadingSpec"}
     found = {f"the offloading spec {kind}": True for kind in kinds}
-    if args.kv_offloading_size is not None:
-        backend, simple = args.kv_offloading_backend, "VLLM_USE_SIMPLE_KV_OFFLOAD"
-        found[f"--kv-offloading-backend {backend}"] = backend != "native"
+    if args.kv_offloading_size is not None and args.kv_offloading_backend == "native":
+        simple = "VLLM_USE_SIMPLE_KV_OFFLOAD"
         found[simple] = os.environ.get(simple, "0") not in ("", "0")
     return found
 
@@ -95,7 +94,7 @@ class Offloading:
         """The manager hands out its free list from the end, once it has no unused chunk."""
         wanted = [*chunks]
         others = set(range(versions.use_up_chunks(self._manager))).difference(wanted)
-        self._manager._free_list[:] = [*others, *reversed(wanted)]
+        self._manager._free_list[:] = [*sorted(others, reverse=True), *reversed(wanted)]
 
     def _adopt(self, chunks: dict[bytes, int]) -> None:
         """As a store with nothing to copy, which neither a threshold nor a subscriber sees."""

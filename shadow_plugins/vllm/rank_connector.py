@@ -20,7 +20,12 @@ def register(original: Original, *args: Any, **kwargs: Any) -> None:
     if _agent is None:
         original(*args, **kwargs)
     else:
-        _postponed.append(functools.partial(original, *args, **kwargs))
+        postpone(functools.partial(original, *args, **kwargs))
+
+
+def postpone(action: Callable[[], None]) -> None:
+    """Until the pages are real."""
+    _postponed.append(action)
 
 
 def hide(worker: Any) -> None:
