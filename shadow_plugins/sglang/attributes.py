@@ -41,7 +41,8 @@ ATTRIBUTES = {
     f"{_MANAGERS}.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor": """
         _maybe_update_reasoning_tokens""",
     f"{_MANAGERS}.schedule_batch:ScheduleBatch": """
-        batch_is_full extend_num_tokens forward_mode reqs seq_lens_cpu spec_algorithm""",
+        batch_is_full extend_num_tokens forward_mode hicache_consumer_index reqs seq_lens_cpu
+        spec_algorithm""",
     f"{_MANAGERS}.req:Req|{_MANAGERS}.schedule_batch:Req": """
         extra_key finished grammar input_embeds input_logprob_sent is_retracted logprob
         logprob_start_len multimodal_inputs origin_input_ids output_ids positional_embed_overrides
@@ -76,10 +77,11 @@ ATTRIBUTES = {
     f"{_CACHE}.base_prefix_cache:": "EvictParams InsertParams MatchPrefixParams",
     f"{_CACHE}.base_prefix_cache:EvictParams": "mamba_num num_tokens",
     f"{_CACHE}.base_prefix_cache:IncLockRefResult": "to_dec_params",
-    f"{_CACHE}.base_prefix_cache:MatchResult": "device_indices<1",
+    f"{_CACHE}.base_prefix_cache:MatchResult": "best_match_node device_indices<1",
     f"{_CACHE}.base_prefix_cache:InsertParams": """
         key mamba_value prev_prefix_len set_evicted_seqlen>=1 swa_evicted_seqlen<1 value""",
-    f"{_CACHE}.base_prefix_cache:InsertResult": "last_device_node mamba_exist prefix_len",
+    f"{_CACHE}.base_prefix_cache:InsertResult": """
+        inserted_host_node last_device_node mamba_exist prefix_len""",
     f"{_CACHE}.memory_pool:ReqToTokenPool": "req_to_token",
     f"{_CACHE}.radix_cache:": "RadixKey",
     f"{_CACHE}.radix_cache:RadixCache": f"{_TREE} is_eagle match_prefix",
@@ -87,9 +89,21 @@ ATTRIBUTES = {
     f"{_CACHE}.unified_cache.component_type:": "ComponentType",
     f"{_CACHE}.unified_cache.component_type:ComponentType": "MAMBA SWA",
     f"{_CACHE}.unified_cache.unified_tree_core:UnifiedTreeCore": """
-        collect_full_device_indices is_eagle mamba_evictable_size""",
+        collect_full_device_indices commit_backup finish_write_through insert_host is_eagle
+        mamba_evictable_size node_by_id""",
     f"{_CACHE}.unified_radix_cache:UnifiedRadixCache": f"""
-        {_TREE} all_mamba_values_flatten components root_node_handle tree_core""",
+        {_TREE} all_mamba_values_flatten components is_write_back match_prefix
+        ongoing_write_through page_size root_node_handle tree_core""",
+    # The hierarchical cache.
+    f"{_CACHE}.pool_host:": "base?",
+    f"{_CACHE}.pool_host.base:": "HICACHE_HOST_MEMORY_RESERVE_BYTES<1 host_memory_budget_scope>=1",
+    f"{_CACHE}.pool_host.base:HostKVCache": """
+        available_size free free_slots layout page_num size slot_used""",
+    f"{_CACHE}.radix_cache:RadixKey": "child_key extra_key is_bigram page_aligned token_ids",
+    f"{_CACHE}.unified_cache.unified_tree_core:UnifiedTreeNode": """
+        backuped children component_data id key parent""",
+    f"{_CACHE}.unified_cache.components.tree_component:ComponentData"
+    f"|{_CACHE}.unified_cache.components.base:ComponentData": "host_value",
     # KV events.
     f"{_SRT}.disaggregation:": "kv_events?",
     f"{_EVENTS}:": "AllBlocksCleared BlockRemoved KVEventBatch KVEventsConfig ZmqEventPublisher",

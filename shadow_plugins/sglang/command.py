@@ -15,7 +15,7 @@ from shadow_plugins.sglang import versions
 _SWITCHES = """
     grpc_mode smg_grpc_mode grpc_port enable_http2 use_ray encoder_only language_only
     enable_memory_saver enable_weights_cpu_backup cuda_graph_persistence torchao_config
-    enable_hierarchical_cache enable_lmcache enable_flexkv enable_hisparse enable_unified_memory
+    enable_lmcache enable_flexkv enable_hisparse enable_unified_memory
     enable_eplb enable_pdmux dllm_algorithm cpu_offload_gb
     delete_ckpt_after_loading skip_tokenizer_init
     incremental_streaming_output checkpoint_engine_wait_weights_before_ready
@@ -44,9 +44,10 @@ def _is_on(variable: str) -> bool:
 
 
 def unsupported(args: argparse.Namespace) -> dict[str, Any]:
-    from shadow_plugins.sglang import kv_events
+    from shadow_plugins.sglang import host_pool, kv_events
 
     found = settings.in_use(args, _SWITCHES, _COUNTS) | kv_events.unsupported(args)
+    found |= host_pool.unsupported(args)
     found["--pp-size with DP attention"] = args.pp_size > 1 and versions.couples_replicas(args)
     found |= {name: _is_on(name) for name in _VARIABLES}
     found["SGLANG_GRPC_PORT"] = os.environ.get("SGLANG_GRPC_PORT")

@@ -13,7 +13,7 @@ from shadow_core.in_engine import event_settings
 from shadow_core.in_engine.announcer import Announcer, batch_of
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.keeper_link import KeeperLink
-from shadow_core.protocol.kv_events import KEY_BYTES, Batch, split_keys
+from shadow_core.protocol.kv_events import KEY_BYTES, Batch, Holdings, split_keys
 from shadow_plugins.sglang import versions
 
 PAGES_IN_A_BATCH = 1000
@@ -114,6 +114,7 @@ class Publisher:
         self.forget()
         keys = b"".join([_key(None, page) for page in planted])
         self._announcer.reconcile(keys, lambda unknown: self._describe(planted, unknown))
+        self._announcer.tell(Holdings(b"", are_offloaded=True))  # each is announced as it returns
         for batch in held_back:
             self.publish(batch)
 

@@ -15,6 +15,7 @@ _TREE = f"{_CACHE}.base_prefix_cache:BasePrefixCache"
 _ALLOCATOR = f"{_CACHE}.allocator"
 _PAGED = f"{_ALLOCATOR}.paged:PagedTokenToKVPoolAllocator"
 _STATES = f"{_ALLOCATOR}.mamba:MambaSlotAllocator"
+_HOST_POOL = f"{_CACHE}.pool_host.base:HostKVCache"
 _UNIFIED = versions.UNIFIED
 _EVENTS = "sglang.srt.disaggregation.kv_events:ZmqEventPublisher"
 _CONFIGURATOR = f"{_CACHE}.kv_cache_configurator:KVCacheConfigurator"
@@ -32,6 +33,7 @@ def table() -> list[Hook]:
     from shadow_core.in_engine.streams import frontend
     from shadow_plugins.sglang import (
         gathering,
+        host_pool,
         kv_events,
         pools,
         replicas,
@@ -44,6 +46,7 @@ def table() -> list[Hook]:
     )
     from shadow_plugins.sglang.cache import PageCache
     from shadow_plugins.sglang.checkpoints import Checkpoints
+    from shadow_plugins.sglang.hierarchy import Hierarchy
     from shadow_plugins.sglang.pools import Pool
 
     return [
@@ -109,7 +112,7 @@ def table() -> list[Hook]:
         Hook(f"{_SCHEDULER}.get_next_batch_to_run", scheduler.plan_batch),
         Hook(f"{_SCHEDULER}.run_batch", scheduler.run_batch, ("self", "batch")),
         Hook(f"{_SCHEDULER}.process_batch_result", scheduler.finish_batch, ("self", "batch")),
-        Hook(f"{_SCHEDULER}._add_request_to_queue", resume.restore_request, ("self", "req")),
+        Hook(f"{_SCHEDULER}._add_request_to_queue", scheduler.queue_request, ("self", "req")),
         Hook(
             f"{_SCHEDULER}._abort_on_queued_limit",
             resume.check_queue,
@@ -157,6 +160,20 @@ def table() -> list[Hook]:
             PageCache.flush_unless_fenced,
             fires=False,
             one_object=True,
+        ),
+        # Its hierarchical cache.
+        Hook(f"{_HOST_POOL}.__init__", host_pool.make, fires=False),
+        Hook(
+            f"{_CACHE}.pool_host.common:HostTensorAllocator.allocate",
+            host_pool.allocate,
+            ("self", "dims", "dtype", "device"),
+            fires=False,
+        ),
+        Hook(f"{_HOST_POOL}.alloc", Hierarchy.claim, fires=False, one_object=True),
+        Hook(f"{_HOST_POOL}.clear", Hierarchy.clear, fires=False, one_object=True),
+        Hook(f"{_UNIFIED}._execute_kv_backup", Hierarchy.offload, fires=False, one_object=True),
+        Hook(
+            f"{_UNIFIED}._finish_write_through_ack", Hierarchy.record, fires=False, one_object=True
         ),
         # The model runner, in the scheduler's process.
         Hook(f"{_BOOTSTRAP}:init_parallel_runtime", worker.wait_for_turn, optional=True),

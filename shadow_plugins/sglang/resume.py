@@ -24,15 +24,13 @@ def is_continued(message: Any) -> bool:
     return isinstance(params, dict) and TOKENS in params
 
 
-def restore_request(original: Original, scheduler: Any, request: Any, *args: Any, **kw: Any) -> Any:
-    if not request.retraction_count:
-        give_key(request)
-        if (tokens := _tokens(request)) and not (request.finished() or request.to_finish):
-            try:
-                _restore(scheduler, request, tokens)
-            except Exception as error:
-                _fail(request, error)
-    return original(scheduler, request, *args, **kw)
+def restore_request(scheduler: Any, request: Any) -> None:
+    give_key(request)
+    if (tokens := _tokens(request)) and not (request.finished() or request.to_finish):
+        try:
+            _restore(scheduler, request, tokens)
+        except Exception as error:
+            _fail(request, error)
 
 
 def check_queue(original: Original, scheduler: Any, request: Any) -> Any:

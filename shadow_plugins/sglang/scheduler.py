@@ -9,6 +9,7 @@ from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.kept_cache import KeptCache
 from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
 from shadow_core.in_engine.parking import Parking
+from shadow_core.protocol.engine import OpenHostTier
 from shadow_plugins.sglang import (
     gathering,
     keepable,
@@ -21,6 +22,7 @@ from shadow_plugins.sglang import (
     worker,
 )
 from shadow_plugins.sglang.cache import PageCache
+from shadow_plugins.sglang.hierarchy import Hierarchy
 from shadow_plugins.sglang.lockstep import AllCaches, AllChecksums, Notice
 from shadow_plugins.sglang.meetings import Meetings
 from shadow_plugins.sglang.pools import PoolChecksums
@@ -31,6 +33,7 @@ _all_caches: AllCaches
 _all_sums: AllChecksums
 _ranks: ranks.Ranks  # of this replica
 _coupling: replicas.Coupling | None = None
+_hierarchy: Hierarchy | None = None
 # The leader's:
 _parking: Parking | None = None
 _meetings: Meetings
@@ -48,6 +51,7 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
 
 def run_loop(original: Original, scheduler: Any) -> None:
     global _cache, _sums, _all_caches, _all_sums, _ranks, _coupling, _parking, _meetings, _events
+    global _hierarchy
     from sglang.srt.managers.io_struct import FreezeGCReq
 
     link = keeper_link.connect()
@@ -74,11 +78,15 @@ def run_loop(original: Original, scheduler: Any) -> None:
         _sums = PoolChecksums(worker.watch_kv(_cache.pools) if is_kept else [])
         _events = kv_events.Publisher(link, scheduler, place.replica) if _ranks.is_leader else None
         _all_caches, _all_sums = AllCaches(_ranks, _cache, _events), AllChecksums(_ranks, _sums)
+        if tier := worker.rank.host_tier:
+            _hierarchy = Hierarchy(scheduler.tree_cache, tier, _ranks)
         if _ranks.is_leader:
             kept = KeptCache(link, _all_caches, _all_sums, worker.rank.replica)
             _parking = Parking(link, kept, _ordered.set, worker.rank.on_gpu, _await_order)
             _meetings = Meetings(_parking, _cache, _coupling, place.stages)
             link.before_parking(_meetings.has_parked_for_good)
+            if _hierarchy:
+                link.offer(OpenHostTier, _hierarchy.open, _parking.dispatch)
             link.on_tick = lambda: None  # the loop turns at least once a second by itself
         else:
             link.before_parking(keeper_link.get_ready)
@@ -98,6 +106,7 @@ def share_requests(original: Original, receiver: Any, requests: Any, *args: Any)
         _cache.publish()
         _events.catch_up()
         is_due, has_taken = _meetings.is_due(), _cache.taken != _announced
+        is_due |= _hierarchy is not None and _hierarchy.is_due
         taken = _cache.taken if has_taken and worker.place.stages > 1 else None
         notice = Notice(_all_sums.take_unsummed(), is_due, _all_caches.is_release_due, taken)
         _announced, _all_caches.is_release_due = _cache.taken, False
@@ -145,6 +154,16 @@ def _obey() -> None:
             _coupling.wait_for_others(_parking.turn)
         _all_caches.settle()
         gathering.expect_requests()
+    if _hierarchy and _hierarchy.is_due:
+        _hierarchy.inherit()
+
+
+def queue_request(original: Original, scheduler: Any, request: Any, *args: Any, **kw: Any) -> Any:
+    if not request.retraction_count:
+        resume.restore_request(scheduler, request)
+        if _hierarchy:
+            _hierarchy.restore(request)
+    return original(scheduler, request, *args, **kw)
 
 
 def run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -153,7 +172,8 @@ def run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwar
         tokens = batch.extend_num_tokens if is_prefill else len(requests)
         context = sum(len(each.origin_input_ids) + len(each.output_ids) for each in requests)
         has_media = is_prefill and any(request.multimodal_inputs for request in requests)
-        _parking.pace.step_issued(tokens, context, not has_media)
+        is_usual = not has_media and (not is_prefill or batch.hicache_consumer_index < 0)
+        _parking.pace.step_issued(tokens, context, is_usual)
     result = original(scheduler, batch, *args, **kwargs)
     _cache.step_issued(batch)
     return result
@@ -162,6 +182,8 @@ def run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwar
 def finish_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     with _cache.results_of(batch.reqs):
         result = original(scheduler, batch, *args, **kwargs)
+    if worker.rank.host_tier:
+        worker.rank.host_tier.step_finished()
     if _parking:
         _parking.step_finished()
     return result

@@ -15,7 +15,7 @@ _REFUSED = """
     /update_weights_from_ipc /init_weights_update_group /update_weight_version /weights_checker
     /release_memory_occupation /resume_memory_occupation /pause_generation /continue_generation
     /load_lora_adapter_from_tensors /open_session /set_internal_state /add_external_corpus
-    /begin_weight_update /end_weight_update /plugin_weight_update
+    /begin_weight_update /end_weight_update /plugin_weight_update /hicache/storage-backend
 """
 _SHAPE_ANSWERS = "served_model_name tool_call_parser reasoning_parser lora_paths mm_process_config"
 
@@ -60,6 +60,8 @@ def read_options(original: Original, cls: Any, args: argparse.Namespace) -> Any:
         if args.enable_trace:
             frontend.refuse_standbys("tracing")
         _take_own_ports(args)
+        if args.enable_hierarchical_cache:
+            versions.choose_hierarchy(args)
         metrics.keep_apart(needed=args.enable_metrics)
         link.before_parking(metrics.forget)
         # The public address and its TLS are the gateway's, and the keeper does the warm-up.

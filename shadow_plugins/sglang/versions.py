@@ -3,7 +3,9 @@
 import argparse
 import importlib.metadata
 import os
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
+from unittest import mock
 
 from shadow_core.in_engine.hooks import Original
 
@@ -89,6 +91,24 @@ def is_overlapped(scheduler: Any) -> bool:
 def can_keep(tree: Any) -> bool:
     """1.0's `RadixCache` is for models that have only sliding windows."""
     return type(tree).__name__ in ("UnifiedRadixCache", *["RadixCache"] * before_1_0())
+
+
+def choose_hierarchy(args: argparse.Namespace) -> None:
+    """The one tree that both versions have, and a size that free memory does not decide."""
+    if before_1_0():
+        os.environ["SGLANG_ENABLE_UNIFIED_RADIX_TREE"] = "1"
+    else:
+        args.hicache_host_memory_fraction = None
+    os.environ["SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"] = "python"
+
+
+def ample_host_memory() -> AbstractContextManager[Any]:
+    """While a pool of the hierarchical cache is made."""
+    from sglang.srt.mem_cache.pool_host import base
+
+    if before_1_0():
+        return mock.patch.object(base, "HICACHE_HOST_MEMORY_RESERVE_BYTES", -(2**62))
+    return base.host_memory_budget_scope((2**62, 0))  # type: ignore[no-any-return]
 
 
 def has_bigram_keys(tree: Any) -> bool:

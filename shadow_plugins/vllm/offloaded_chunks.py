@@ -33,6 +33,8 @@ def create_copier(original: Original, spec: Any, caches: Any) -> Any:
             f"the memory for offloading must hold one chunk, of {length} bytes a rank"
         )
     _tier = worker.rank().offload_to_host(count, length)
+    if worker.rank().on_gpu:
+        _tier.pin()
     with Columns(_tier.chunks):
         copier = original(spec, caches)
     plugin.hooks().attach(copier, begin_store)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from shadow_core.pages.backend import round_up
 from tests.harness import ROOT, wait_for
 from tests.plugins import setups, test_kv_events
 from tests.plugins.test_connectors import total
@@ -47,11 +48,11 @@ def from_the_host(worker, prompts):
     return [usage.get("cached_tokens", 0) // BLOCK for usage in usages], texts
 
 
-def tier_of(engine):
+def tier_of(engine, size=int(SIZE * 2**30)):
     """The file that the engine's rank has mapped, by its size."""
     files = Path(f"/proc/{engine['device_pids'][0]}/fd").iterdir()
     ours = (file for file in files if file.exists() and "shadow-engine" in os.readlink(file))
-    return next(file for file in ours if 0 < file.stat().st_size - SIZE * 2**30 <= 4 << 20)
+    return next(file for file in ours if file.stat().st_size == (2 << 20) + round_up(size))
 
 
 def test_offloaded_blocks_outlive_engines_unless_unfinished_or_damaged(serve, tmp_path):

@@ -27,10 +27,12 @@ _MOST_PINNED_AT_ONCE = 64 << 30
 class HostTier:
     """Until `open`, the memory may be another engine's, and nothing of it is read or written."""
 
-    def __init__(self, memory: Any, count: int, length: int) -> None:
+    def __init__(self, memory: Any, count: int, length: int, parts: int = 1) -> None:
+        """A chunk may lie in several parts, such as one among the keys and one among the values."""
         self._journal = Journal(memory, count, _WIDTH)
         start = round_up(Journal.size(count, _WIDTH))
         self.chunks = np.frombuffer(memory, np.int8, count * length, start).reshape(count, length)
+        self._parts = self.chunks.reshape(parts, count, -1)
         self._origin: bytes | None = None
         self._threads = ThreadPoolExecutor(THREADS, "shadow-host-tier")
         self._lock = threading.Lock()
@@ -72,12 +74,22 @@ class HostTier:
         return {
             unit: key
             for unit, (origin, crc, key) in rows
-            if origin == self._origin and crc == zlib.crc32(self.chunks[unit].data)
+            if origin == self._origin and crc == self._crc(unit)
         }
+
+    def _crc(self, unit: int) -> int:
+        crc = 0
+        for part in self._parts[:, unit]:
+            crc = zlib.crc32(part.data, crc)
+        return crc
+
+    @property
+    def is_checked(self) -> bool:
+        return all(check.done() for check in self._checks)
 
     def proven(self) -> dict[int, bytes] | None:
         """The key of each whole chunk, oldest first. None until all have been checked."""
-        if not all(check.done() for check in self._checks):
+        if not self.is_checked:
             return None
         checks, self._checks = self._checks, []
         return {unit: key for check in checks for unit, key in check.result().items()}
@@ -90,16 +102,16 @@ class HostTier:
             self._journal.claim(units)
             return self._ticket
 
-    def written(self, units: Units, keys: Sequence[bytes], ticket: int) -> Future[None]:
-        """Call once that copy has ended."""
-        return self._threads.submit(self._record, units, keys, ticket)
+    def written(self, units: Units, keys: Sequence[bytes], ticket: int = 0) -> Future[None]:
+        """Call once that copy has ended. It needs no ticket if nothing has claimed them since."""
+        return self._threads.submit(self._record, units, keys, ticket or self._ticket)
 
     def _record(self, units: Units, keys: Sequence[bytes], ticket: int) -> None:
         for unit, key in zip(units.tolist(), keys, strict=True):
-            if self._tickets[unit] == ticket:
-                row = _ROW.pack(self._origin, zlib.crc32(self.chunks[unit].data), key)
+            if self._tickets[unit] <= ticket:
+                row = _ROW.pack(self._origin, self._crc(unit), key)
                 with self._lock:
-                    if self._tickets[unit] == ticket:  # or the sum is of a later copy's bytes
+                    if self._tickets[unit] <= ticket:  # or the sum is of a later copy's bytes
                         self._journal.publish([unit], np.frombuffer(row, np.uint64)[None])
 
     def step_finished(self) -> None:

@@ -213,7 +213,7 @@ class Rank:
             self.checksums = HostChecksums(*layout)
         return None
 
-    def offload_to_host(self, count: int, length: int) -> HostTier:
+    def offload_to_host(self, count: int, length: int, parts: int = 1) -> HostTier:
         """Memory for this many chunks, which every engine maps. A new edition borrows it too."""
         size, lease = HostTier.size(count, length), self._lease
         self.agree("memory for offloading", size, bears_on_cache=False)
@@ -224,10 +224,8 @@ class Rank:
                 lease.allocate(_OFFLOADED, size, host=True)
             except OutOfMemory:
                 raise too_little(open_backend(HOST), size, "offloading") from None
-        self.host_tier = HostTier(mmap.mmap(lease.pages[_OFFLOADED].fd, size), count, length)
-        if self.on_gpu:
-            self._link.progress("pinning the memory for offloading")
-            self.host_tier.pin()
+        self._link.progress("mapping the memory for offloading")
+        self.host_tier = HostTier(mmap.mmap(lease.pages[_OFFLOADED].fd, size), count, length, parts)
         return self.host_tier
 
     def origin_of_cache(self) -> bytes:

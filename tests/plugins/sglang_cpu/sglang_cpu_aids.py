@@ -14,7 +14,7 @@ import torch
 
 from shadow_core.in_engine.hooks import Hook, Hooks
 from shadow_plugins.sglang import versions
-from tests.plugins.sglang_cpu import drafting
+from tests.plugins.sglang_cpu import drafting, host_copies
 
 _GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
 _NATIVE = "sglang.srt.layers.attention.torch_native_backend:TorchNativeAttnBackend"
@@ -107,7 +107,8 @@ def _start_scheduler(original, *args, **kwargs):
 
 @functools.cache
 def register():
-    wrappers = drafting.WRAPPERS | {
+    wrappers = drafting.WRAPPERS | host_copies.WRAPPERS
+    wrappers |= {
         "sglang.srt.managers.scheduler:Scheduler.__init__": _start_scheduler,
         "sglang.srt.managers.scheduler:Scheduler.run_batch": _run_batch,
         f"{_NATIVE}._run_sdpa_forward_extend": _attend,
