@@ -8,7 +8,11 @@ import zmq
 from tests.harness import free_port, wait_for
 
 TOPIC = "kv@here"
-FIELDS = "type", "block_hashes", "parent_block_hash", "token_ids", "block_size"
+FIELDS = {
+    "BlockStored": "type block_hashes parent_block_hash token_ids block_size lora_id medium",
+    "BlockRemoved": "type block_hashes medium",
+    "AllBlocksCleared": "type",
+}
 
 
 class Subscriber:
@@ -37,11 +41,11 @@ class Subscriber:
         self.batches[number] = payload
         for event in msgspec.msgpack.decode(payload)[1]:
             if isinstance(event, list):  # SGLang 0.5's
-                event = dict(zip(FIELDS, event, strict=False))
+                event = dict(zip(FIELDS[event[0]].split(), event, strict=False))
             self.kinds[event["type"]] += 1
             if event["type"] == "AllBlocksCleared":
                 self.blocks.clear()
-            if event.get("medium") == "CPU":
+            if event.get("medium") in ("CPU", "CPU_PINNED"):
                 is_stored, offloaded = event["type"] == "BlockStored", self.offloaded
                 (offloaded.update if is_stored else offloaded.difference_update)(
                     event["block_hashes"]
