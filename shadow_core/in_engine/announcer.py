@@ -20,7 +20,7 @@ from shadow_core.protocol.kv_events import (
 )
 from shadow_core.protocol.transport import Channel
 
-_MARKS = {None: b"", "GPU": b"", "CPU": OFFLOADED}  # by an event's medium
+_MARKS = {None: b"", "GPU": b"", "CPU": OFFLOADED, "CPU_PINNED": OFFLOADED}  # by medium
 
 
 def batch_of(batch: Any, key: Callable[[Any, Any], bytes], removal: Callable[..., Any]) -> Batch:
