@@ -63,7 +63,8 @@ class Hierarchy:
         self._pool.slot_used[:] = True
         self._pool.free_slots = self._pool.free_slots[:0]
         self._pool.free(self._slots_in(np.setdiff1d(everything, [*self._inherited.values()])))
-        log.info("offloading begins, with %d chunks of earlier engines", len(self._inherited))
+        if self._ranks.is_leader:
+            log.info("offloading begins, with %d chunks of earlier engines", len(self._inherited))
 
     def _slots_in(self, pages: Units | list[int]) -> Any:
         import torch
