@@ -30,6 +30,8 @@ class Hierarchy:
         self._pool, self._page = host_pool.pool, int(tree.page_size)
         self._inherited: dict[bytes, int] = {}  # pages by their hashes, oldest first
         self._is_open = self._is_storing = False
+        # Until it stores, each eviction would try to write back, and warn that it cannot.
+        self._writes_back, tree.is_write_back = tree.is_write_back, False
         self._ranks, self._open_all = ranks, ranks.offer(self._open)
         self._inherit_all = ranks.offer(self._inherit)
         attach = plugin.hooks().attach
@@ -58,13 +60,17 @@ class Hierarchy:
         if not all(self._ranks.gather(self._tier.is_checked)):
             return
         first, *others = self._ranks.gather(self._tier.proven() or {})
-        self._inherited = {k: n for n, k in first.items() if all(p.get(n) == k for p in others)}
-        self._is_storing, everything = True, np.arange(self._pool.page_num)
+        self._begin({k: n for n, k in first.items() if all(p.get(n) == k for p in others)})
+        everything = np.arange(self._pool.page_num)
         self._pool.slot_used[:] = True
         self._pool.free_slots = self._pool.free_slots[:0]
         self._pool.free(self._slots_in(np.setdiff1d(everything, [*self._inherited.values()])))
         if self._ranks.is_leader:
             log.info("offloading begins, with %d chunks of earlier engines", len(self._inherited))
+
+    def _begin(self, inherited: dict[bytes, int]) -> None:
+        self._inherited, self._is_storing = inherited, True
+        self._tree.is_write_back = self._writes_back
 
     def _slots_in(self, pages: Units | list[int]) -> Any:
         import torch
@@ -103,7 +109,7 @@ class Hierarchy:
     def clear(self, original: Original) -> None:
         original()
         if self._is_open:
-            self._inherited, self._is_storing = {}, True
+            self._begin({})
             self._tier.forget()
 
     def _hashes_after(self, node: Any, key: Any) -> Iterator[bytes]:
@@ -148,7 +154,7 @@ class Hierarchy:
             self._extend(path[0], key[sum(len(node.key) for node in path[:-1]) :])
 
     def _may_back_up_below(self, node: Any) -> bool:
-        return bool(node.parent is None or node.backuped or self._tree.is_write_back)
+        return bool(node.parent is None or node.backuped or self._writes_back)
 
     def _extend(self, node: Any, rest: Any) -> None:
         hashes = []

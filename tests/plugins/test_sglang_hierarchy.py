@@ -105,4 +105,4 @@ def test_host_pages_outlive_a_kill_in_mid_answer(serve, venv, flags):
         cut = answer(worker, prompt_of(150)).after(4)
         os.kill(rank(active, -1), 9)
     assert logprobs(cut) == pytest.approx(whole, abs=1e-3) and inherited(worker, 2)
-    assert asked(worker) == (PAGES, calm.expected)
+    assert asked(worker) == (PAGES, calm.expected) and "without backup" not in worker.log
