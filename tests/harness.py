@@ -25,6 +25,7 @@ from shadow_core.monitoring import overview
 ROOT = Path(__file__).parent.parent
 STANDIN = [sys.executable, "-m", "tests.standin"]
 CLI = [sys.executable, "-m", "shadow_core.cli"]
+PATIENCE = 60  # seconds; on two busy cores the stand-in can take 30 to start
 _ports = iter(range(10_000 + os.getpid() % 20 * 1000, 31_000))
 _claims = []
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -38,7 +39,7 @@ def program(venv, name):
     return path
 
 
-def wait_for(condition, what="a condition", timeout=30):
+def wait_for(condition, what="a condition", timeout=PATIENCE):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
@@ -107,7 +108,7 @@ def answers(url, headers=None):
     return False
 
 
-def refusal(worker, timeout=30):
+def refusal(worker, timeout=PATIENCE):
     """The one error with which a worker ends, having left nothing."""
     family = set()
     wait_for(
@@ -155,7 +156,7 @@ class Process:
 class View:
     """A worker, by its folder and its address."""
 
-    patience = 30
+    patience = PATIENCE
 
     def __init__(self, folder, port):
         self.folder, self.port, self.url = Path(folder), port, f"http://127.0.0.1:{port}"
@@ -235,7 +236,9 @@ class View:
 class Worker(View, Process):
     """It has a spare only where a test asks, since that is one more start."""
 
-    def __init__(self, command, home, env=None, port=None, patience=30, folder=None, spare=False):
+    def __init__(
+        self, command, home, env=None, port=None, patience=PATIENCE, folder=None, spare=False
+    ):
         home.mkdir(exist_ok=True)
         View.__init__(self, folder or home / "worker", port or free_port())
         flags = ["--port", self.port, "--shadow-engine", "--shadow-dir", self.folder]
@@ -339,7 +342,7 @@ class Load:
             if stream.status != 200:
                 time.sleep(0.05)
 
-    def for_a_while(self, count=12, timeout=30):
+    def for_a_while(self, count=12, timeout=PATIENCE):
         target = len(self.streams) + count
         wait_for(lambda: len(self.streams) >= target, "more answers", timeout)
 

@@ -46,6 +46,12 @@ def is_sound(worker, key=KEY):
     return worker.complete(PROMPT)["choices"][0]["text"] == expected(PROMPT, 8, key=key)
 
 
+def stays_cached(worker):
+    """Asking also keeps a load from evicting it."""
+    assert worker.complete(PROMPT, 1)["usage"]["cached_tokens"] > 0
+    return True
+
+
 def test_a_new_flag_keeps_weights_cache_and_streams_and_is_the_next_engines_too(standin):
     worker = standin(spare=True)
     old = [worker.spare(), *worker.status()["engines"]]
@@ -54,13 +60,14 @@ def test_a_new_flag_keeps_weights_cache_and_streams_and_is_the_next_engines_too(
     with Load(worker.url) as load:
         long = Stream(worker.url, {"prompt": "long", "max_tokens": 10**6}).after(3)
         reloading = reload(worker, "--step", 0.003)
+        wait_for(lambda: stays_cached(worker) and reloading.process.poll() is not None, timeout=120)
         assert outcome(reloading.result()) == ("shared", "kept", "continued")
         load.for_a_while()
     assert keys_behind(load) == {KEY}
     count = len(long.after(len(long.events) + 5).events)
     assert long.text().startswith(expected("long", count)) and not long.error
     assert "is importing\n" in reloading.log and "(not armed)" in reloading.log
-    assert worker.complete(PROMPT)["usage"]["cached_tokens"] > 0
+    assert stays_cached(worker)
     assert not any(is_alive(pid) for engine in old for pid in engine["pids"])
     for engine in (worker.spare(), *worker.status()["engines"]):
         assert psutil.Process(engine["pids"][1]).cmdline()[-2:] == ["--step", "0.003"]
