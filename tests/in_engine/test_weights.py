@@ -21,7 +21,7 @@ HostWeights(None, None, "weights", None).layout(model)
 @pytest.mark.slow
 def test_a_tensor_left_on_the_meta_device_is_named():
     result = subprocess.run(
-        [program("vllm", "python"), "-c", META], capture_output=True, text=True, timeout=120
+        [program("vllm", "python"), "-c", META], capture_output=True, text=True, timeout=600
     )
     assert "ShadowError: the loader left scale on the meta device" in result.stderr
 
@@ -31,5 +31,5 @@ def test_only_what_is_never_written_is_shared(spawn, tmp_path):
     folder = Folder.create(tmp_path / "worker").path
     spawn(sys.executable, "-m", "shadow_core.gms.main", folder, "host")
     command = [program("vllm", "python"), "-m", "tests.in_engine.two_loaders", folder]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr

@@ -13,7 +13,9 @@ from shadow_plugins.vllm import command as vllm
 
 
 class Given(Namespace):
-    """Options that were left out are None."""
+    """Options that were left out are None, unless the engine has another default."""
+
+    pp_size = 1
 
     def __getattr__(self, name):
         return None

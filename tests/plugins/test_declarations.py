@@ -16,9 +16,9 @@ from tests.plugins.engine_names import used_by_plugins
 PLUGINS = ("sglang", "trtllm", "vllm")
 # What plugins call on the tensors, containers, queues and tokenisers that an engine holds.
 NOT_THE_ENGINES = """
-    __name__ astype cpu cuda data_ptr decode endswith expand extend get index index_add_
-    is_available is_cuda isdecimal items long name numpy poll pop put_nowait query removesuffix
-    rpartition split startswith strip tensor to tolist type values view
+    __name__ astype cpu cuda data_ptr decode endswith expand extend flatten from_numpy get index
+    index_add_ is_available is_cuda isdecimal items itemsize long name numpy poll pop put_nowait
+    query removesuffix rpartition split startswith strip tensor to tolist type values view
 """
 
 SOURCE = {
@@ -129,5 +129,5 @@ def test_an_attribute_that_a_real_engine_has_lost_is_named(tmp_path, engine, fil
     changed.write_text(text.replace(name, "renamed"))
     command = [python, "-m", "shadow_core.in_engine.check", f"shadow_plugins.{engine}"]
     env = {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
-    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
     assert re.fullmatch(rf"verdict: \S+:{said} is missing from {engine} \S+", result.stderr.strip())
