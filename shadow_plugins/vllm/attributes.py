@@ -8,9 +8,11 @@ _ENGINE = "vllm.v1.engine"
 _CORE = "vllm.v1.core"
 _EVENTS = "vllm.distributed.kv_events"
 _OFFLOAD = "vllm.v1.kv_offload"
+_LMCACHE = "lmcache.integration.vllm"
 _KV = "vllm.v1.kv_cache_interface"
 
 ATTRIBUTES = {
+    "vllm:": "__version_tuple__",
     # The command line.
     "vllm.entrypoints.cli:": "serve?",
     "vllm.entrypoints.cli.serve:": "ServeSubcommand validate_parsed_serve_args",
@@ -155,6 +157,10 @@ ATTRIBUTES = {
     "vllm.v1.outputs:ModelRunnerOutput": "kv_connector_output",
     "vllm.v1.worker.gpu.kv_connector:KVConnector": "set_disabled",
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "kv_connector",
+    # LMCache is installed apart. One that lacks these is refused before it parks.
+    f"{_LMCACHE}.lmcache_mp_connector:LMCacheMPConnector": "worker_adapter?",
+    f"{_LMCACHE}.vllm_multi_process_adapter:LMCacheMPWorkerAdapter": """
+        _ensure_heartbeat_started? transfer_ctx?""",
     # Each rank's worker.
     "vllm.model_executor.layers.attention:Attention": "get_attn_backend kv_cache",
     "vllm.v1.attention.backend:AttentionBackend": "get_name",

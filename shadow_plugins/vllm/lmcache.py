@@ -37,7 +37,11 @@ def prepare() -> None:
 
 def stay_registered(connector: Any) -> None:
     """The server forgets an engine that has been silent for an hour, as a parked one would be."""
-    adapter = connector.worker_adapter
-    if "EngineDriven" not in type(getattr(adapter, "transfer_ctx", None)).__name__:
+    try:
+        adapter = connector.worker_adapter
+        transfer, start_heartbeat = adapter.transfer_ctx, adapter._ensure_heartbeat_started
+    except AttributeError as error:
+        raise ShadowError(f"this version of LMCache cannot have a shadow: {error}") from None
+    if "EngineDriven" not in type(transfer).__name__:
         raise ShadowError(f"a shadow needs an LMCache that has the transfer mode {_OURS}")
-    adapter._ensure_heartbeat_started()
+    start_heartbeat()
