@@ -37,7 +37,8 @@ class Hosts:
         return self.head
 
     def part(self, role="active"):
-        return self.head.engine(role)["hosts"][0]
+        """`status` leaves out a follower that is slow to answer."""
+        return wait_for(lambda: self.head.engine(role)["hosts"], "the follower's answer")[0]
 
     def through(self, fault):
         """Returns the failover, once a stream has come whole through it."""
