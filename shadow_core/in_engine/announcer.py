@@ -10,6 +10,7 @@ import msgspec
 from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
 from shadow_core.protocol.kv_events import (
+    ALL,
     OFFLOADED,
     SOCKET,
     Batch,
@@ -23,15 +24,18 @@ from shadow_core.protocol.transport import Channel
 _MARKS = {None: b"", "GPU": b"", "CPU": OFFLOADED, "CPU_PINNED": OFFLOADED}  # by medium
 
 
-def batch_of(batch: Any, key: Callable[[Any, Any], bytes], removal: Callable[..., Any]) -> Batch:
+def batch_of(
+    batch: Any, key: Callable[[Any, Any], bytes], removal: Callable[..., Any], cleared: bytes = ALL
+) -> Batch:
     """Both functions take an engine's event, and the hash of one of its blocks.
 
+    `cleared` is what the engine has lost when it says that all blocks are.
     What a connector has stored elsewhere is passed on, but a takeover changes nothing of it.
     """
     changes: list[tuple[bytes, bytes | None]] = []
     for event in batch.events:
         if (kind := type(event).__name__) == "AllBlocksCleared":
-            changes.append((b"", None))
+            changes.append((cleared, None))
             continue
         for block in event.block_hashes if event.medium in _MARKS else ():
             undo = msgspec.msgpack.encode(removal(event, block)) if kind == "BlockStored" else None

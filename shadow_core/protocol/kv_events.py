@@ -8,6 +8,7 @@ from shadow_core.protocol.records import Record
 SOCKET = "relay"
 KEY_BYTES = 12
 OFFLOADED = b"+"  # comes before the key of a block's copy in host memory
+ALL, ALL_ON_DEVICE = b"", b"-"  # in place of a key
 
 
 def split_keys(keys: bytes) -> list[bytes]:
@@ -22,7 +23,7 @@ class CacheNews(Record, kw_only=True):
 class Batch(CacheNews):
     payload: bytes  # as the engine would have published it
     # What it does, in order. A stored key comes with the event that would remove it again, a
-    # removed one with None, and an empty key stands for all.
+    # removed one with None.
     changes: list[tuple[bytes, bytes | None]]
 
 

@@ -12,6 +12,8 @@ import zmq.asyncio
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.settings import KvEvents
 from shadow_core.protocol.kv_events import (
+    ALL,
+    ALL_ON_DEVICE,
     KEY_BYTES,
     OFFLOADED,
     Batch,
@@ -57,10 +59,13 @@ class Feed:
             for key, removal in news.changes:
                 if removal is not None:
                     self._announced[key] = removal
-                elif key:
-                    self._announced.pop(key, None)
-                else:
+                elif key == ALL:
                     self._announced.clear()
+                elif key == ALL_ON_DEVICE:
+                    announced = self._announced.items()
+                    self._announced = {k: event for k, event in announced if len(k) > KEY_BYTES}
+                else:
+                    self._announced.pop(key, None)
         elif isinstance(news, Holdings):
             mark = OFFLOADED * news.are_offloaded
             held, size = {mark + key for key in split_keys(news.keys)}, len(mark) + KEY_BYTES

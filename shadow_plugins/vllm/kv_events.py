@@ -9,7 +9,7 @@ from shadow_core.in_engine import event_settings
 from shadow_core.in_engine.announcer import Announcer, batch_of
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.keeper_link import KeeperLink
-from shadow_core.protocol.kv_events import KEY_BYTES, Holdings
+from shadow_core.protocol.kv_events import ALL_ON_DEVICE, KEY_BYTES, Holdings
 
 _NUMBER = 8  # bytes of a hash that is published as a number
 
@@ -69,7 +69,7 @@ class Publisher:
 
     def publish(self, batch: Any) -> None:
         batch.data_parallel_rank = self._replica
-        self._announcer.tell(batch_of(batch, _key, _removal))
+        self._announcer.tell(batch_of(batch, _key, _removal, ALL_ON_DEVICE))
 
     def flush(self) -> None:
         """vLLM publishes only as a step ends."""

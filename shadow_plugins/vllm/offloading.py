@@ -59,6 +59,8 @@ class Offloading:
         self._unadopted, self._adopted = {}, []
         if self._is_open:
             self._ask(offloaded_chunks.forget, args=(self._resets,))
+        if self._is_storing:
+            self._report([])
 
     def open(self, order: OpenHostTier) -> None:
         ranks = self._ask(offloaded_chunks.open_tier, args=(order.after_fault,))

@@ -91,6 +91,7 @@ def test_offloaded_blocks_outlive_engines_unless_unfinished_or_damaged(serve, tm
 
     worker.armed()
     wait_for(lambda: reset(worker, "?reset_external=true"))
+    subscriber.until(lambda s: not s.offloaded, "the removal of all chunks")
     worker.kill()
     assert inherited(worker, 4) == 0
 
