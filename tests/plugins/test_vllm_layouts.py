@@ -47,8 +47,9 @@ def finished_on(worker):
 
 
 def test_each_stream_goes_back_to_the_replica_with_its_cache(serve):
-    worker = serve(*setups.vllm(), *REPLICAS)
+    worker = serve(*setups.vllm(), *REPLICAS, "--enable-log-requests")
     assert len(worker.armed()["device_pids"]) == 2  # and, as with stock, as many API servers
+    checks = len(worker.log)
     earlier = [prompt_of(n, 2 * BLOCK + 5) for n in range(2)]
     assert [hits(worker, earlier[replica], replica) for replica in range(2)] == [0, 0]
     prompts = [prompt_of(10 + n, 3 * BLOCK + 5) for n in range(4)]
@@ -66,7 +67,8 @@ def test_each_stream_goes_back_to_the_replica_with_its_cache(serve):
     assert all(stream.finished().text() == wholes[0] for stream in busy)
     assert worker.metrics()[CONTINUED] == 7
     assert finished_on(worker) == [4, 3]
-    assert len({*re.findall(r"ApiServer_(\d).*POST /v1/completions", worker.log)}) == 2
+    servers = re.findall(r"engine-1.*ApiServer_(\d).*Received request", worker.log[checks:])
+    assert {*servers} == {"0", "1"}
     # Had a stream gone on elsewhere, both replicas would have its prompt.
     for prompt in (*earlier, *prompts):
         assert sorted(bool(hits(worker, prompt, r)) for r in range(2)) == [False, True]
