@@ -70,7 +70,6 @@ def _scope(body: Iterable[ast.AST]) -> dict[str, ast.AST]:
     return bound
 
 
-@functools.cache
 def _members(owner: ast.ClassDef) -> set[str]:
     return {*_scope(owner.body)} | {
         node.attr
@@ -87,7 +86,7 @@ class Source:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._module = functools.cache(self._parse)
+        self._module, self._members = functools.cache(self._parse), functools.cache(_members)
 
     @classmethod
     def of(cls, package: str) -> "Source | None":
@@ -124,7 +123,7 @@ class Source:
                 node = part
             if isinstance(node, _Function):
                 return any(getattr(arg, "arg", None) == name for arg in ast.walk(node.args))
-            if name in _members(node):
+            if name in self._members(node):
                 return True
         return False
 

@@ -53,6 +53,7 @@ def hooks() -> Hooks:
     return _hooks
 
 
+@functools.cache
 def checked(package: str | None = None) -> Hooks:
     """All of a plugin's hooks, if the installed engine has every attribute that it relies on."""
     from shadow_core.in_engine.attributes import Source
