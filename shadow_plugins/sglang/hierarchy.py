@@ -5,6 +5,7 @@ SGLang's tree until a request has that prefix, and are the first to go when room
 """
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from shadow_core.base.logs import log
 from shadow_core.in_engine import plugin
 from shadow_core.in_engine.hooks import Original
-from shadow_core.in_engine.memory.host_tier import HostTier
+from shadow_core.in_engine.memory.host_tier import HostTier, whole_on_all
 from shadow_core.journal.rows import Units
 from shadow_core.protocol.engine import OpenHostTier
 from shadow_plugins.sglang import host_pool, keys, versions, worker
@@ -56,11 +57,9 @@ class Hierarchy:
         self._inherit_all()
 
     def _inherit(self) -> None:
-        """A page is whole if it is so on all ranks."""
         if not all(self._ranks.gather(self._tier.is_checked)):
             return
-        first, *others = self._ranks.gather(self._tier.proven() or {})
-        self._begin({k: n for n, k in first.items() if all(p.get(n) == k for p in others)})
+        self._begin(whole_on_all(self._ranks.gather(self._tier.proven() or {})))
         everything = np.arange(self._pool.page_num)
         self._pool.slot_used[:] = True
         self._pool.free_slots = self._pool.free_slots[:0]
@@ -86,7 +85,7 @@ class Hierarchy:
         if not self._is_storing:
             return None  # as when the pool is full
         if (lacking := (len(slots) - self._pool.available_size()) // self._page) > 0:
-            oldest = [key for key, _ in zip(self._inherited, range(lacking), strict=False)]
+            oldest = [*itertools.islice(self._inherited, lacking)]
             self._pool.free(self._take(oldest))
         return original(node, slots, *args, **kwargs)
 

@@ -14,6 +14,7 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.base.logs import log
 from shadow_core.in_engine import plugin
 from shadow_core.in_engine.hooks import Original
+from shadow_core.in_engine.memory.host_tier import whole_on_all
 from shadow_core.monitoring.heartbeat import TICK
 from shadow_core.protocol.engine import OpenHostTier
 from shadow_plugins.vllm import offloaded_chunks, versions
@@ -84,12 +85,11 @@ class Offloading:
             self._adopted = []
 
     def _hear(self, answers: list[dict[int, bytes] | None]) -> None:
-        """Each rank gives its proof once. A chunk is whole if it is so on all of them."""
+        """Each rank gives its proof once."""
         pairs = zip(self._proofs, answers, strict=True)
         self._proofs = [answer if earlier is None else earlier for earlier, answer in pairs]
         if len(proofs := [p for p in self._proofs if p is not None]) == len(self._proofs):
-            first, self._proofs = proofs[0].items(), []
-            self._unadopted = {k: n for n, k in first if all(p.get(n) == k for p in proofs)}
+            self._unadopted, self._proofs = whole_on_all(proofs), []
             self._put_in_line(self._unadopted.values())
 
     def _put_in_line(self, chunks: Iterable[int]) -> None:

@@ -24,6 +24,12 @@ _CHECKED_AT_ONCE = 256
 _MOST_PINNED_AT_ONCE = 64 << 30
 
 
+def whole_on_all(proofs: Sequence[dict[int, bytes]]) -> dict[bytes, int]:
+    """From what each rank has `proven`: the chunks on which all agree, by key and oldest first."""
+    first, *others = proofs
+    return {key: n for n, key in first.items() if all(other.get(n) == key for other in others)}
+
+
 class HostTier:
     """Until `open`, the memory may be another engine's, and nothing of it is read or written."""
 
