@@ -12,23 +12,9 @@ from pathlib import Path
 from unittest import mock
 
 from shadow_core.in_engine.hooks import Hook, Hooks
+from tests.plugins.instant_device import Done
 
 _CPU = "vllm.v1.kv_offload.cpu"
-
-
-class Done:
-    """A stream or an event of a device that does everything at once."""
-
-    def __init__(self, *_, **__):
-        pass
-
-    wait_stream = wait_event = record = synchronize = __init__
-
-    def query(self):
-        return True
-
-    def elapsed_time(self, _):
-        return 1.0
 
 
 class Amended:

@@ -10,22 +10,9 @@ from pathlib import Path
 
 import torch
 
+from tests.plugins.instant_device import Done
+
 _POOL = "sglang.srt.mem_cache.pool_host.mha:MHATokenToKVPoolHost"
-
-
-class Done:
-    """A stream or an event of a device that does everything at once."""
-
-    def __init__(self, *_, **__):
-        pass
-
-    wait = wait_stream = wait_event = record = synchronize = __init__
-
-    def query(self):
-        return True
-
-    def elapsed_time(self, _):
-        return 1.0
 
 
 def _make(original, *args, **kwargs):
