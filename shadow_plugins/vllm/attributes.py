@@ -114,8 +114,9 @@ ATTRIBUTES = {
         finished_req_ids num_scheduled_tokens scheduled_encoder_inputs
         total_num_scheduled_tokens""",
     f"{_CORE}.sched.scheduler:Scheduler": """
-        connector kv_cache_config kv_cache_manager requests reset_prefix_cache running
-        structured_output_manager""",
+        connector kv_cache_config kv_cache_manager max_num_scheduled_tokens requests
+        reset_prefix_cache running structured_output_manager waiting""",
+    f"{_CORE}.sched.request_queue:RequestQueue": "add_request remove_requests",
     "vllm.utils.hashing:": "get_hash_fn_by_name",
     "vllm.v1.request:Request": """
         _all_token_ids append_output_token_ids block_hashes num_computed_tokens num_in_flight_tokens

@@ -14,6 +14,11 @@ def _tokens(sampling_params: Any) -> list[int]:
     return list(extra.get(TOKENS, ())) if extra else []
 
 
+def is_continued(request: Any) -> bool:
+    extra = request.sampling_params and request.sampling_params.extra_args
+    return bool(extra and extra.get(TOKENS))
+
+
 def restore_request(original: Original, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     request = result[0]

@@ -2,7 +2,6 @@
 
 import functools
 import queue
-import time
 from contextlib import suppress
 from typing import Any
 
@@ -17,30 +16,7 @@ from shadow_core.in_engine.parking import Parking
 from shadow_plugins.vllm import connectors, kv_events, replicas, standby_tokens, standbys, versions
 from shadow_plugins.vllm.cache import BlockCache
 from shadow_plugins.vllm.checksums import RankChecksums
-
-IN_STEP_FOR = 0.3  # seconds after a takeover
-
-
-class Overlap:
-    """vLLM reads a step's tokens only once it has issued the next, and while it takes requests in,
-    issuing is the slow part. Its drafters and its pipelines count on that order.
-    """
-
-    def __init__(self, core: Any) -> None:
-        self._core, self._depth, self._until = core, core.batch_queue_size, 0.0
-
-    def suspend(self) -> None:
-        self._until = time.monotonic() + IN_STEP_FOR
-        is_pipeline = self._core.vllm_config.parallel_config.pipeline_parallel_size > 1
-        if not (self._core.check_for_draft_tokens or is_pipeline):
-            self._core.batch_queue_size = 1
-
-    def step_finished(self) -> bool:
-        """True once the takeover is over."""
-        if is_over := time.monotonic() > self._until:
-            self._core.batch_queue_size = self._depth
-        return is_over
-
+from shadow_plugins.vllm.first_steps import FirstSteps
 
 _cache: BlockCache | None = None
 _checksums: RankChecksums
@@ -48,7 +24,7 @@ _choices: Choices
 _connection: connectors.Connection | None = None
 _events: kv_events.Publisher
 _kept: KeptCache
-_overlap: Overlap
+_first: FirstSteps
 _parking: Parking
 _standbys: standbys.Waiting
 _postponed: list[Any] = []  # messages that came while the engine was parked
@@ -63,14 +39,14 @@ def make_core(original: Original, core: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def run_loop(core: Any, original: Original) -> None:
-    global _cache, _checksums, _choices, _connection, _events, _kept, _overlap, _parking, _standbys
+    global _cache, _checksums, _choices, _connection, _events, _kept, _first, _parking, _standbys
     from vllm.v1.engine import EngineCoreRequestType
 
     link = keeper_link.connect()
     with link.guard():
         replica = replicas.index_of(core.vllm_config)
         _events = kv_events.Publisher(link, core, replica)
-        _cache, _overlap = BlockCache(core, _events.report_holdings), Overlap(core)
+        _cache, _first = BlockCache(core, _events.report_holdings), FirstSteps(core)
         _choices, _standbys = Choices(link, replica), standbys.Waiting(core, _cache)
         _kept = KeptCache(link, _cache, _checksums := RankChecksums(core), replica)
         link.heartbeat.is_coupled = replicas.are_coupled(core.vllm_config)
@@ -131,7 +107,7 @@ def handle_request(core: Any, original: Original, kind: Any, request: Any) -> No
         original(kind, request)
     # With requests running, only a finished step is progress.
     if _parking.turn(progressed=is_control or not core.scheduler.running):
-        _overlap.suspend()
+        _first.begin()
         if _connection:
             _connection.promoted()
         while _postponed:
@@ -151,16 +127,18 @@ def find_hit(original: Original, *args: Any) -> Any:
 
 
 def schedule(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-    output = original(scheduler, *args, **kwargs)
-    if _cache is not None:
-        tokens = output.total_num_scheduled_tokens
-        _cache.step(issued=tokens > 0, finished=False)
-        _checksums.send_with(output)
-        if tokens:
-            context = sum(request.num_computed_tokens for request in scheduler.running)
-            may_transfer = _connection and tokens > len(output.num_scheduled_tokens)
-            is_usual = not (output.scheduled_encoder_inputs or may_transfer)
-            _parking.pace.step_issued(tokens, context, is_usual)
+    if _cache is None:
+        return original(scheduler, *args, **kwargs)
+    with _first.scheduling():
+        output = original(scheduler, *args, **kwargs)
+    tokens = output.total_num_scheduled_tokens
+    _cache.step(issued=tokens > 0, finished=False)
+    _checksums.send_with(output)
+    if tokens:
+        context = sum(request.num_computed_tokens for request in scheduler.running)
+        may_transfer = _connection and tokens > len(output.num_scheduled_tokens)
+        is_usual = not (output.scheduled_encoder_inputs or may_transfer)
+        _parking.pace.step_issued(tokens, context, is_usual)
     return output
 
 
@@ -174,7 +152,7 @@ def finish_step(original: Original, scheduler: Any, output: Any, made: Any, *arg
         _cache.step(issued=False, finished=tokens > 0)
         if tokens:
             _parking.step_finished()
-            if _overlap.step_finished():
+            if _first.step_finished():
                 _cache.prefixes.let_go_of_all()
                 standby_tokens.forget_all()
     return result

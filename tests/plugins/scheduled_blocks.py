@@ -27,9 +27,10 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from shadow_core.journal.rows import Journal
-from shadow_plugins.vllm import keepable
+from shadow_plugins.vllm import keepable, resume
 from shadow_plugins.vllm import scheduler as hooks
 from shadow_plugins.vllm.cache import BlockCache
+from shadow_plugins.vllm.first_steps import FirstSteps
 
 BLOCK, WINDOW, CHUNK, DRAFTS, STEPS = 16, 24, 48, 3, 400
 # Each group's kind and block size, and the tokens between two hashes.
@@ -259,6 +260,24 @@ def take_over(shadow, standbys):
     assert shadow.pool.get_num_free_blocks() == len(shadow.pool.blocks) - 1
 
 
+def order_of_first_steps(config):
+    """A long prompt that came first would take several steps, and keep the answers waiting."""
+    scheduler = Engine(config, *LAYOUTS["dense"], 64, is_ahead=False).scheduler
+    core = {"vllm_config": config, "batch_queue_size": 1, "check_for_draft_tokens": False}
+    first, steps = FirstSteps(SimpleNamespace(scheduler=scheduler, **core)), []
+    hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
+    for name, length in ("long", 300), ("a", 5), ("short", 7), ("b", 5):
+        params = SamplingParams(max_tokens=9, extra_args={resume.TOKENS: [1] * (length == 5)})
+        scheduler.add_request(Request(name, [length] * length, params, None, block_hasher=hasher))
+    first.begin()
+    for _ in range(2):
+        with first.scheduling():
+            steps.append((step := scheduler.schedule()).num_scheduled_tokens)
+        tokens = [[] if name == "long" else [1] for name in steps[-1]]
+        scheduler.update_from_output(step, output_of([*steps[-1]], tokens))
+    assert steps == [{"short": 7}, {"short": 1, "a": 5, "b": 5, "long": 45}]
+
+
 def main(model):
     limits = {"max_model_len": 512, "max_num_batched_tokens": 56, "max_num_seqs": 8}
     kv_cache_utils.init_none_hash(sha256)
@@ -269,6 +288,8 @@ def main(model):
         config.cache_config.block_size, config.cache_config.mamba_cache_mode = BLOCK, "align"
         if drafter:
             config.speculative_config.method = "mtp"  # which needs no weights here
+        else:
+            order_of_first_steps(config)
         for name, blocks, is_ahead in itertools.product(names, (64, 2000), (False, True)):
             print(name, blocks, is_ahead, drafter, flush=True)
             run(config, *LAYOUTS[name], blocks, is_ahead)

@@ -1,6 +1,7 @@
-"""At a takeover, requests that have no answer yet reach the scheduler before the standbys.
+"""At a takeover, short requests that have no answer yet reach the scheduler before the standbys.
 
-Otherwise they would just miss the standbys' first step, which is long, and wait for its end.
+Otherwise they would just miss the standbys' first step, which is long, and wait for its end. A
+long prompt would hold the standbys up for several steps.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ from contextvars import ContextVar
 from shadow_core.protocol.tunnel import Follow, Frame
 
 LONGEST = 0.012
+LARGEST_BODY = 4096
 
 # A plugin calls it once the present request is on its way to the scheduler.
 reached_engine: ContextVar[Callable[[], None]] = ContextVar("reached_engine", default=lambda: None)

@@ -47,6 +47,8 @@ class TunnelServer:
         def hear(frame: Frame) -> None:
             if isinstance(frame, Open):
                 request = requests[frame.id] = Request(tunnel, frame, self._server)
+                if not frame.notes and len(frame.body) <= head_start.LARGEST_BODY:
+                    self._head_start.begin(request)
                 self._enqueue(request, lambda id=frame.id: requests.pop(id))  # type: ignore[misc]
             elif not self._head_start.delays(frame, pass_on):
                 pass_on(frame)
@@ -73,8 +75,6 @@ class TunnelServer:
             self._running.add(task)
             task.add_done_callback(self._running.discard)
 
-        if not request.notes:
-            self._head_start.begin(request)
         self._waiting[bool(request.notes)].append(begin)
         if not self._admitting:
             self._admit()

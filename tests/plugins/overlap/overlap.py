@@ -7,7 +7,7 @@ import functools
 def register():
     from vllm.platforms.cpu import CpuPlatform
 
-    from shadow_plugins.vllm import scheduler
+    from shadow_plugins.vllm import first_steps
 
     original = CpuPlatform.check_and_update_config
 
@@ -17,4 +17,4 @@ def register():
         print("scheduling a step ahead")
 
     CpuPlatform.check_and_update_config = staticmethod(keep_it_on)
-    scheduler.IN_STEP_FOR = 2.0  # a CPU's steps are slow, and several must fall on each side
+    first_steps.IN_STEP_FOR = 2.0  # a CPU's steps are slow, and several must fall on each side
