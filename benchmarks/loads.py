@@ -25,13 +25,14 @@ class Load(NamedTuple):
     body: Callable[[Any], dict[str, Any]]
     streams: int
     tokens: int  # in each answer
-    tokens_in: int  # that the typical answer has at the kill
+    tokens_in: int  # that the typical answer has at a kill, at least
+    tokens_left: int  # and that it lacks
 
 
 LOADS = {
-    "plain": Load(completion, 64, 400, 200),
-    "many": Load(completion, 256, 800, 400),
-    "schema": Load(under_a_schema, 64, 400, 200),
-    "agent": Load(chat_with_tools, 64, 2200, 1500),
-    "long-agent": Load(chat_with_tools, 64, 8700, 8000),
+    "plain": Load(completion, 64, 400, 200, 140),
+    "many": Load(completion, 256, 450, 200, 120),
+    "schema": Load(under_a_schema, 64, 400, 200, 140),
+    "agent": Load(chat_with_tools, 64, 11_200, 1500, 3000),
+    "long-agent": Load(chat_with_tools, 64, 11_200, 8000, 100),
 }

@@ -66,7 +66,7 @@ class Server:
         return " ".join(map(self.args.words.format, tokens)) if self.args.words else tokens
 
     def sized(self, name: str) -> Load:
-        load, scale = LOADS[name], self.args.scale
+        load, scale = LOADS[name.partition("+")[0]], self.args.scale
         return Load(load.body, *(max(round(scale * count), 1) for count in load[1:]))
 
     async def ask(
@@ -124,7 +124,8 @@ class Server:
             open_ = [stream for stream in streams if not stream.finished and not stream.error]
             counts = [stream.counts[-1] if stream.counts else 0 for stream in open_]
             all_begun = len(counts) == load.streams and min(counts) > 0
-            if all_begun and 1 <= statistics.median(counts) / load.tokens_in < 1.3:
+            latest = load.tokens - load.tokens_left
+            if all_begun and load.tokens_in <= statistics.median(counts) < latest:
                 return open_
             if time.monotonic() > give_up:
                 raise SystemExit(f"the streams never ran together; is KV short? Tokens: {counts}")

@@ -12,7 +12,7 @@ import json
 import statistics
 import time
 from collections.abc import AsyncIterator
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +109,7 @@ async def kill(
     victim = await armed(server, folder)
     witnesses, before = await cached_prompts(server)
     open_ = await server.midway(streams, load)
+    tokens_in = statistics.median(stream.counts[-1] for stream in open_)
     killed = time.monotonic()
     if fault == "request":
         deadly = asyncio.create_task(server.ask([DEADLY, *server.random.sample(range(999), 8)], 1))
@@ -131,6 +132,7 @@ async def kill(
         "killed": killed,
         "first_token_ms": 1000 * (fresh.times[0] - killed),
         "pauses_ms": sorted(round(1000 * pause_at(s, killed), 1) for s in open_),
+        "tokens_in": tokens_in,
         "silent_streams": silent,
         "phases_ms": {"noticed": 1000 * (failover.monotonic - killed)} | failover.phases_ms,
         "cached_tokens": failover.cached_tokens,
@@ -171,19 +173,19 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
     result["kills"] = []
     yield "throughput"
     result |= {"requests": 0, "errors": []}
-    left = sum(map(len, args.kills))
-    for names in args.kills:
-        loads = [server.sized(name.partition("+")[0]) for name in names]
-        async with server.load(loads[-1]) as streams:
-            for name, load in zip(names, loads, strict=True):
+    for _, alike in groupby(args.kills, lambda name: server.sized(name)[:3]):
+        names = list(alike)  # one set of clients goes through all of these
+        async with server.load(server.sized(names[0])) as streams:
+            for name in names:
+                load = server.sized(name)
                 done = await kill(server, folder, streams, load, name.partition("+")[2] or "kill")
                 result["kills"].append(done)
                 done["load"], done["gpu_clock"] = name, nvidia_smi(CLOCK)
                 yield f"kill {len(result['kills'])}"
-                if left := left - 1:
+                if len(result["kills"]) < len(args.kills):
                     done |= await rearming(server, folder)
                     done["armed_again_s"] = time.monotonic() - done["killed"]
-                    done["rate_while_arming"] = rate_since(done["killed"], streams, loads[-1])
+                    done["rate_while_arming"] = rate_since(done["killed"], streams, load)
             result["requests"] += len(streams)
             result["errors"] += [stream.error for stream in streams if stream.error]
     await asyncio.sleep(0.5)
@@ -204,6 +206,7 @@ def summary(results: Result) -> Result:
             its = [kill for kill in kills if kill["load"] == name]
             if "+" not in name:
                 lines[f"{name}: first token, ms"] = [round(k["first_token_ms"], 1) for k in its]
+            lines[f"{name}: tokens in"] = [round(kill["tokens_in"]) for kill in its]
             lines[f"{name}: longest pause, ms"] = [kill["pauses_ms"][-1] for kill in its]
         lines["cached long prompt, ms"] = [round(kill["long_prompt_ms"]) for kill in kills]
         lines["cache kept"] = [
@@ -251,12 +254,12 @@ async def main(args: argparse.Namespace) -> None:
         through_a_kill(results, args.out / f"{args.name}.png")
 
 
-def kills(text: str) -> list[list[str]]:
+def kills(text: str) -> list[str]:
     pairs = [part.strip().split(":") for part in text.split(",")]
     known = {*LOADS, *(f"{load}+{fault}" for load in LOADS for fault in FAULTS)}
-    if any({*names.split("/")} - known for names, _ in pairs):
+    if any(name not in known for name, _ in pairs):
         raise ValueError(text)
-    return [names.split("/") for names, count in pairs for _ in range(int(count))]
+    return [name for name, count in pairs for _ in range(int(count))]
 
 
 if __name__ == "__main__":
@@ -272,8 +275,7 @@ if __name__ == "__main__":
         "--kills",
         type=kills,
         default="plain:5",
-        help="LOAD[+FAULT]:COUNT,...; agent/long-agent kills twice in the same answers; "
-        f"loads: {', '.join(LOADS)}; faults: {', '.join(FAULTS)}",
+        help=f"LOAD[+FAULT]:COUNT,...; loads: {', '.join(LOADS)}; faults: {', '.join(FAULTS)}",
     )
     add("--rounds", type=int, default=3, help="of throughput; 0 skips it")
     add("--scale", type=float, default=1, help="of each load's streams and answers")
