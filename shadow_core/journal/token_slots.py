@@ -1,8 +1,9 @@
 """Journal payloads for a cache in which a prefix is a chain of slots, each with a page of tokens.
 
-Slots that are published together form a *segment*. Each payload has the segment's number, the
-slot's position, its *link* and its tokens. The link names the slot before it and that slot's
-segment, or, at position 0, is a 128-bit key. A slot that is claimed cuts every prefix through it.
+Slots that are published together form a *segment*, which may grow at its end until one of them is
+claimed. Each payload has the segment's number, the slot's position, its *link* and its tokens. The
+link names the slot before it and that slot's segment, or, at position 0, is a 128-bit key. A slot
+that is claimed cuts every prefix through it.
 
 Layers with a sliding window have a pool of their own, whose units follow the slots. Such a unit is
 the *peer* of the slot that it links to. A peer that is claimed cuts nothing.
@@ -40,8 +41,11 @@ class _Segment:
     """All that a takeover needs is worked out here, while the follower is parked."""
 
     def __init__(self, slots: Units, payloads: Words) -> None:
-        positions, order = np.unique(payloads[:, _POSITION].astype(np.intp), return_index=True)
-        self.slots, self.payloads = slots[order], payloads[order]
+        positions = payloads[:, _POSITION].astype(np.intp)
+        if (np.diff(positions) < 1).any():
+            positions, order = np.unique(positions, return_index=True)
+            slots, payloads = slots[order], payloads[order]
+        self.slots, self.payloads = slots, payloads
         self.number, start, self.before, self.parent = self.payloads[0, : _LINK.stop].tolist()
         self.start: int = start
         self._in_place = positions == self.start + np.arange(len(positions))
@@ -69,12 +73,19 @@ class TokenSlots:
         self._claimed = np.zeros(self.units, np.int64)
         self.claims = 0
         self._segments: dict[int, _Segment] = {}
+        self._growing: dict[int, int] = {}  # each such segment's last slot
         self._last = 0
 
     def claim(self, journal: Journal, units: Units) -> None:
         journal.claim(units)
         self.claims += 1
-        self._owners[units], self._claimed[units] = 0, self.claims
+        self._claimed[units] = self.claims
+        self._disown(units)
+
+    def _disown(self, units: Units) -> None:
+        for number in {*self._owners[units].tolist()}:
+            self._growing.pop(number, None)
+        self._owners[units] = 0
 
     def publish(self, journal: Journal, written: Iterable[Written]) -> None:
         if parts := [part for each in written for part in self._news_in(*each)]:
@@ -88,8 +99,12 @@ class TokenSlots:
         known = np.append(self._owners[slots[0]] != 0, self._are_linked(slots[1:], slots[:-1]))
         if not known.all():
             first = int(np.argmin(known))
-            self._last = max(self._last + 1, time.monotonic_ns())  # above any earlier engine's too
-            self._link(slots[max(first, 1) :], slots[max(first, 1) - 1 : -1], slots[first:])
+            self._disown(slots[first:])
+            number = int(self._owners[slots[first - 1]])
+            if not first or self._growing.get(number) != slots[first - 1]:
+                number = self._new_number()
+            self._owners[slots[first:]], self._growing[number] = number, int(slots[-1])
+            self._link(slots[max(first, 1) :], slots[max(first, 1) - 1 : -1])
             if not first:
                 self._links[slots[0]] = divmod(prefix.key, 2**64)
             payloads = self._payloads(slots[first:])
@@ -99,12 +114,15 @@ class TokenSlots:
         if peers.any():
             new = (peers != 0) & (self._claimed[peers] <= as_of) & ~self._are_linked(peers, slots)
             if new.any():
-                self._last += 1
-                self._link(peers[new], slots[new], peers[new])
+                self._owners[peers[new]] = self._new_number()
+                self._link(peers[new], slots[new])
                 yield peers[new], self._payloads(peers[new])
 
-    def _link(self, units: Units, slots: Units, segment: Units) -> None:
-        self._owners[segment] = self._last
+    def _new_number(self) -> int:
+        self._last = max(self._last + 1, time.monotonic_ns())  # above any earlier engine's too
+        return self._last
+
+    def _link(self, units: Units, slots: Units) -> None:
         self._links[units, 0], self._links[units, 1] = slots, self._owners[slots]
 
     def _are_linked(self, units: Units, slots: Units) -> Mask:
@@ -142,7 +160,7 @@ class TokenSlots:
         ):
             slots, payloads = kept[rows], all_payloads[rows]
             number = int(payloads[0, _NUMBER])
-            if known := self._segments.get(number):  # we looked while it was being published
+            if known := self._segments.get(number):
                 slots = np.concatenate([known.slots, slots])
                 payloads = np.concatenate([known.payloads, payloads])
             segment = self._segments[number] = _Segment(slots, payloads)

@@ -118,6 +118,23 @@ def test_branches_are_kept_and_a_claim_cuts_all_behind_it():
         writer.chains.claim(writer.journal, np.array([2]))
 
 
+def test_a_growing_answer_stays_one_segment_until_it_loses_a_slot():
+    writer = Writer()
+    view, follower, numbers = writer.view(), chains(), set()
+    for length in range(3):
+        writer.extend(0, [7] * length, [1, 2][:length], [7], [length + 1])
+        writer.publish()
+        follower.follow(view.changes())
+        numbers |= {number for number, _ in follower.leaves()}
+    assert len(numbers) == 1 and taken(follower) == [(0, [7, 7, 7], [1, 2, 3])]
+    # The engine has swapped slot 2 for an equal one, and takes it again for the next token.
+    writer.chains.claim(writer.journal, np.array([2]))
+    end = Prefix(0, np.array([page(7), page(8)]), np.array([3, 2]), np.zeros(2, int))
+    writer.chains.publish(writer.journal, [Written(end, 2, writer.chains.claims)])
+    follower.follow(view.changes())
+    assert taken(follower) == [(0, [7], [1])]
+
+
 def test_a_claimed_peer_cuts_nothing():
     writer = Writer()
     writer.extend(0, [], [], [7, 8, 9], [1, 2, 3], [SLOTS + 1, SLOTS + 2])
