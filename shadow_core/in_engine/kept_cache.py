@@ -77,11 +77,13 @@ class KeptCache:
         self._journal = Journal(memory, *shape, on_publish=self._checksums.record)
         self.follow()
 
-    def follow(self) -> None:
-        if self._journal is not None and self._journal.valid:
-            changes = self._journal.changes()
-            if len(changes.units):
-                self._cache.follow(changes)
+    def follow(self) -> bool:
+        """False if nothing has changed."""
+        if self._journal is None or not self._journal.valid:
+            return False
+        if len((changes := self._journal.changes()).units):
+            self._cache.follow(changes)
+        return len(changes.units) > 0
 
     def step_finished(self) -> None:
         if self._cache.journal is not None:

@@ -11,6 +11,11 @@ from shadow_core.in_engine.pace import Pace
 from shadow_core.monitoring.heartbeat import TICK
 from shadow_core.protocol import engine as orders
 
+BUSY_TICK, BUSY_FOR = (
+    0.04,
+    1.0,
+)  # seconds between looks at the journal, for this long after a change
+
 
 class Parking:
     """The plugin calls `turn` on each pass of the engine's loop, which `wake` must cause.
@@ -31,7 +36,7 @@ class Parking:
         self.pace = Pace(link.heartbeat, on_gpu)
         if not on_gpu:  # a CPU takes seconds to check a large cache
             cache.checking = self._unhurried
-        self._follow_at = 0.0
+        self._follow_at = self._busy_until = 0.0
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._parked = False
 
@@ -64,10 +69,12 @@ class Parking:
         was_parked = False
         while self._parked or not self._orders.empty():
             was_parked |= self._parked
-            (self._attend if self._orders.empty() else self._take_order)(TICK)
+            period = BUSY_TICK if time.monotonic() < self._busy_until else TICK
+            (self._attend if self._orders.empty() else self._take_order)(period)
             if self._parked and self._orders.empty() and time.monotonic() > self._follow_at:
-                self._cache.follow()  # so that a takeover has only the last changes to apply
-                self._follow_at = time.monotonic() + 0.9 * TICK
+                if self._cache.follow():  # so that a takeover has only the last changes to apply
+                    self._busy_until = time.monotonic() + BUSY_FOR
+                self._follow_at = time.monotonic() + 0.9 * period
             self.pace.allow()
         if was_parked:
             self._cache.check_urgent()
