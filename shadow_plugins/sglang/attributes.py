@@ -22,10 +22,10 @@ ATTRIBUTES = {
     f"{_MANAGERS}.io_struct:GenerateReqInput": "parallel_sample_num stream",
     f"{_MANAGERS}.io_struct:TokenizedGenerateReqInput": """
         input_ids return_logprob rid routed_dp_rank sampling_params""",
-    f"{_MANAGERS}.tokenizer_manager:ReqState": "finished output_ids",
-    f"{_MANAGERS}.tokenizer_manager:TokenizerManager": "rid_to_state",
+    f"{_MANAGERS}.tokenizer_manager:ReqState": "finished output_ids text",
+    f"{_MANAGERS}.tokenizer_manager:TokenizerManager": "rid_to_state tokenizer",
     f"{_SRT}.sampling.sampling_params:SamplingParams": """
-        custom_params max_new_tokens min_new_tokens""",
+        custom_params max_new_tokens min_new_tokens skip_special_tokens stop_regex_strs""",
     f"{_SRT}.server_args:ServerArgs": "max_mamba_cache_size<1 resolved_dict>=1",
     f"{_SRT}.arg_groups.fields.schedule:Schedule": """
         launches_before_result>=1 max_mamba_cache_size>=1""",
@@ -47,10 +47,12 @@ ATTRIBUTES = {
         extra_key finished grammar input_embeds input_logprob_sent is_retracted logprob
         logprob_start_len multimodal_inputs origin_input_ids output_ids positional_embed_overrides
         kv_committed_len|kv mamba_pool_idx|kv req_pool_idx|kv
-        retracted_stain retraction_count return_logprob
+        reasoning_tokens retracted_stain retraction_count return_logprob send_token_offset
+        cur_decode_ids_len<1 read_offset<1 surr_and_decode_ids<1 surr_offset<1
         sampling_params rid set_finish_with_abort skip_radix_cache_insert to_finish
         bidir_prefix_len>=1 bind_multimodal_cache_namespace>=1 cache_salt>=1
         media_prefix_enabled>=1 media_prefix_identity>=1 mm_cache_proof>=1""",
+    f"{_MANAGERS}.incremental_detokenize:DetokenizeHeader": "prompt_tail_ids>=1",
     f"{_SRT}.multimodal.cache.prefix_identity:MediaPrefixIdentity": "boundaries>=1",
     f"{_MANAGERS}.req:ReqKvInfo": "kv_committed_len>=1 mamba_pool_idx>=1 req_pool_idx>=1",
     f"{_MANAGERS}.req:ReqLogprob|{_MANAGERS}.schedule_batch:ReqLogprob": """

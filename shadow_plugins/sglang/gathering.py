@@ -30,7 +30,7 @@ def pull(original: Original, receiver: Any) -> Any:
         began, more = time.monotonic(), requests
         until, _expected_until = min(began + FIRST_WITHIN, _expected_until), 0.0
         while (now := time.monotonic()) < until:
-            if any(map(resume.is_continued, more)):
+            if any(map(resume.past_of, more)):
                 until = min(now + QUIET, began + LONGEST)
             time.sleep(_LOOK_EVERY)
             more = original(receiver)

@@ -125,6 +125,13 @@ def table() -> list[Hook]:
             fires=False,
             applies=versions.before_1_0,
         ),
+        Hook(
+            "sglang.srt.managers.scheduler_components.output_streamer:build_detokenize_header",
+            resume.shorten_context,
+            ("req", "output_prefix_len"),
+            fires=False,
+            applies=lambda: not versions.before_1_0(),
+        ),
         Hook(f"{_EVENTS}._socket_setup", kv_events.leave_to_relay, fires=False),
         Hook(f"{_EVENTS}._publisher_thread", kv_events.leave_to_relay, fires=False),
         Hook(f"{_EVENTS}.publish", kv_events.publish, ("self", "events"), fires=False),

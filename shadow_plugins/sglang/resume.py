@@ -1,55 +1,71 @@
 """In the scheduler: a continued request is one that was retracted elsewhere."""
 
-from typing import Any
+from array import array
+from typing import Any, NamedTuple
 
 from shadow_core.base.logs import log
 from shadow_core.in_engine.hooks import Original
 from shadow_plugins.sglang import versions
 from shadow_plugins.sglang.keys import give_key
 
-TOKENS = "shadow_engine_tokens"  # in a request's custom_params: what it has generated already
+PAST = "shadow_engine_past"  # in a request's custom_params
 FAILED = "the request could not be continued after its engine died"
+_MARKER = 32  # tokens, more than open or close any reasoning
 
 overlapped = False  # whether a 0.5 scheduler runs a step ahead of its results
 
 
-def _tokens(request: Any) -> list[int]:
-    params = request.sampling_params.custom_params
-    return list(params.get(TOKENS, ())) if isinstance(params, dict) else []
+class Past(NamedTuple):
+    packed: bytes  # the tokens that it has generated already
+    reasoning: int  # how many of the first are known to be reasoning
+    context: int = 0  # the detokeniser reads from this token
+    sent: int = 0  # and gives the text from this one
+
+    def tokens(self) -> "array[int]":
+        return array("q", self.packed)
 
 
-def is_continued(message: Any) -> bool:
-    """For anything that the scheduler receives."""
+def past_of(message: Any) -> Past | None:
+    """For a request, or anything else that the scheduler receives."""
     params = getattr(getattr(message, "sampling_params", None), "custom_params", None)
-    return isinstance(params, dict) and TOKENS in params
+    return Past(*params[PAST]) if isinstance(params, dict) and PAST in params else None
 
 
 def restore_request(scheduler: Any, request: Any) -> None:
     give_key(request)
-    if (tokens := _tokens(request)) and not (request.finished() or request.to_finish):
+    if (past := past_of(request)) and not (request.finished() or request.to_finish):
         try:
-            _restore(scheduler, request, tokens)
+            _restore(scheduler, request, past)
         except Exception as error:
             _fail(request, error)
 
 
 def check_queue(original: Original, scheduler: Any, request: Any) -> Any:
     """A continued request was admitted before, and all of them come back at once."""
-    return not _tokens(request) and original(scheduler, request)
+    return not past_of(request) and original(scheduler, request)
 
 
 def _fail(request: Any, error: Exception) -> None:
     """End it as SGLang ends a request that is not valid, and no other with it."""
     log.error("request %s cannot be continued: %.300r", request.rid, error)
-    del request.sampling_params.custom_params[TOKENS], request.output_ids[:]
+    del request.sampling_params.custom_params[PAST], request.output_ids[:]
     request.is_retracted = request.retracted_stain = False
     request.set_finish_with_abort(FAILED)
 
 
-def _restore(scheduler: Any, request: Any, tokens: list[int]) -> None:
-    request.output_ids.extend(tokens)
+def _count_reasoning(scheduler: Any, request: Any, past: Past) -> None:
+    """SGLang looks at each token in Python, so it is not shown the middle of the reasoning."""
+    tokens = past.tokens()
+    if (unseen := past.reasoning - 2 * _MARKER) > 0:
+        tokens[_MARKER : _MARKER + unseen] = array("q", [-2])
+        request.reasoning_tokens += unseen - 1
+    scheduler.batch_result_processor._maybe_update_reasoning_tokens(request, tokens.tolist())
+
+
+def _restore(scheduler: Any, request: Any, past: Past) -> None:
+    request.output_ids.extend(tokens := past.tokens())
     request.is_retracted = request.retracted_stain = True
-    scheduler.batch_result_processor._maybe_update_reasoning_tokens(request, tokens)
+    _count_reasoning(scheduler, request, past)
     if request.grammar is not None:
         for token in tokens:
             request.grammar.accept_token(token)
@@ -65,10 +81,20 @@ def _restore(scheduler: Any, request: Any, tokens: list[int]) -> None:
         ):
             for part in ("val", "idx") if wanted else ():
                 getattr(logprobs, f"output_{kind}_logprobs_{part}").extend([] for _ in tokens)
+    if past.sent:
+        versions.detokenize_from(request, past.context, past.sent)
+
+
+def shorten_context(original: Original, request: Any, **kwargs: Any) -> Any:
+    """1.0 would give its detokeniser all that it has skipped."""
+    if not ((past := past_of(request)) and past.sent and kwargs.get("output_prefix_len")):
+        return original(request, **kwargs)
+    (header := original(request)).prompt_tail_ids[:] = request.output_ids[past.context : past.sent]
+    return header
 
 
 def restore_penalties(original: Original, orchestrator: Any, *args: Any, **kwargs: Any) -> None:
     original(orchestrator, *args, **kwargs)
     for row, request in enumerate(orchestrator.reqs() if orchestrator.is_required else ()):
-        if _tokens(request):
+        if past_of(request):
             versions.count_penalties(orchestrator, row, request, overlapped)

@@ -1,10 +1,9 @@
-"""In the HTTP server: note each output, and replay noted ones through SGLang's own code.
-
-SGLang's outputs are cumulative: each has all of a sequence's text, tokens and logprobs so far.
-A step notes what is new in one.
-"""
+"""In the HTTP server: note each output, and replay noted ones through SGLang's own code."""
 
 import copy
+import functools
+import zlib
+from array import array
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from contextvars import ContextVar
@@ -12,77 +11,15 @@ from typing import Any
 
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import head_start, transcript
-from shadow_core.in_engine.streams.transcript import CannotContinue, Step, Transcript
+from shadow_core.in_engine.streams.transcript import CannotContinue, Transcript
 from shadow_plugins.sglang import versions
-from shadow_plugins.sglang.resume import FAILED, TOKENS
+from shadow_plugins.sglang.resume import PAST, Past
+from shadow_plugins.sglang.sequences import Output, Sequence
 
-Output = dict[str, Any]
 _UNNOTED = (
     "return_hidden_states return_routed_experts return_indexer_topk return_sampling_mask "
     "return_flat_raw_top_logprobs input_embeds session_params"
 )
-_FROM_BEFORE = ("id", "cached_tokens", "cached_tokens_details")
-
-
-def _grows(key: str, value: Any) -> bool:
-    return key.endswith("logprobs") and isinstance(value, list)
-
-
-class Sequence:
-    """What the client has of one choice."""
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self.tokens: list[int] = []
-        self.text = ""
-        self.prompt: int | None = None  # a checksum
-        self.meta: dict[str, Any] = {}
-        self.inherited: dict[str, Any] | None = None  # `meta` as the last engine left it
-
-    def apply(self, step: Step) -> None:
-        self.tokens += step["tokens"]
-        self.text += step.get("text", "")
-        self.prompt = step.get("prompt", self.prompt)
-        for key, value in step.get("meta", {}).items():
-            if _grows(key, value):
-                self.meta.setdefault(key, []).extend(value)
-            else:
-                self.meta[key] = value
-
-    def output(self) -> Output:
-        meta = self.meta | {"completion_tokens": len(self.tokens)}
-        return {"text": self.text, "output_ids": self.tokens, "meta_info": meta}
-
-    def complete(self, output: Output) -> bool:
-        """Give a live output what only the last engine knew. False if it is behind the client."""
-        if self.inherited is None:
-            return True
-        meta = output["meta_info"]
-        if (meta["finish_reason"] or {}).get("message") == FAILED:
-            raise ValueError(FAILED)  # which SGLang sends to the client as an error
-        if self.inherited.get("finish_reason") or (
-            len(output["text"]) < len(self.text) and not meta["finish_reason"]
-        ):
-            return False
-        for key, value in self.inherited.items():
-            if _grows(key, value):
-                meta[key] = value + meta.get(key, [])[len(value) :]
-            elif key in _FROM_BEFORE:
-                meta[key] = value
-        return True
-
-    def note(self, output: Output) -> Step:
-        step = {"index": self.index, "tokens": list(output["output_ids"][len(self.tokens) :])}
-        step["text"], meta = output["text"][len(self.text) :], {}
-        for key, value in output["meta_info"].items():
-            if _grows(key, value):
-                if (new := value[len(self.meta.get(key, ())) :]) or key not in self.meta:
-                    meta[key] = new
-            elif key != "completion_tokens" and self.meta.get(key, ...) != value:
-                meta[key] = value
-        step |= ({"meta": meta} if meta else {}) | ({} if self.meta else {"prompt": self.prompt})
-        self.apply(step)
-        return step
 
 
 class Call:
@@ -97,18 +34,20 @@ class Call:
         return self.sequences.get(index) or self.sequences.setdefault(index, Sequence(index))
 
     async def replay(self, exact: bool) -> AsyncIterator[Output]:
+        is_due = self.record.is_standby and self.request.stream  # one output opens the response
         async for steps in self.record.replay(self.number, merge=True):
             for step in steps:
-                (sequence := self.sequence(step["index"])).apply(step)
-                if exact:
-                    yield sequence.output() | {"index": sequence.index}
+                (sequence := self.sequence(step["index"])).replay(step)
+                if exact or is_due:
+                    is_due = False
+                    yield sequence.output()
         for sequence in self.sequences.values():
             if self.request.stream:
                 sequence.inherited = {k: copy.copy(v) for k, v in sequence.meta.items()}
                 if not exact:
-                    yield sequence.output() | {"index": sequence.index}
+                    yield sequence.output()
 
-    def prepare(self, tokenized: Any) -> None:
+    def prepare(self, manager: Any, tokenized: Any) -> None:
         """Requests reach the scheduler in the order of their choices."""
         params = tokenized.sampling_params
         if self.request.parallel_sample_num > 1 and not params.max_new_tokens:
@@ -117,7 +56,7 @@ class Call:
         self.rids.append(tokenized.rid)
         if not (self.request.stream or tokenized.return_logprob):
             _unstreamed[tokenized.rid] = self, sequence
-        prompt = hash(tuple(tokenized.input_ids or ()))
+        prompt = zlib.crc32(array("q", tokenized.input_ids or ()))
         if sequence.prompt not in (None, prompt):
             raise CannotContinue
         sequence.prompt = prompt
@@ -128,7 +67,8 @@ class Call:
             if sequence.meta.get("finish_reason"):
                 params.max_new_tokens, params.min_new_tokens = 1, 0  # to be ignored
             else:
-                params.custom_params = (params.custom_params or {}) | {TOKENS: sequence.tokens[:]}
+                past = _hand_over(sequence, manager, tokenized)
+                params.custom_params = (params.custom_params or {}) | {PAST: list(past)}
 
     async def outputs(self, source: Any, exact: bool) -> AsyncGenerator[tuple[Any, Any], None]:
         _calling.set(self)
@@ -144,6 +84,26 @@ class Call:
         finally:
             for rid in self.rids:
                 _unstreamed.pop(rid, None)
+
+
+def _hand_over(sequence: Sequence, manager: Any, tokenized: Any) -> Past:
+    """The server is given the answer's text and tokens, so that the detokeniser needs only its end.
+
+    SGLang sends no output that ends within a stop string, but a stop pattern may span any.
+    """
+    params, reasoning = tokenized.sampling_params, sequence.meta.get("reasoning_tokens") or 0
+    past = Past(sequence.tokens.tobytes(), reasoning)
+    if manager.tokenizer is None or params.stop_regex_strs:
+        return past
+    special = params.skip_special_tokens
+    decode = functools.partial(manager.tokenizer.decode, skip_special_tokens=special)
+    if len(ends := sequence.whole_ends(decode)) < 2:
+        return past
+    (context, _), (sent, characters) = ends
+    del sequence.replayed[sent:]
+    state = manager.rid_to_state[tokenized.rid]
+    state.text, state.output_ids = sequence.text[:characters], sequence.replayed
+    return past._replace(context=context, sent=sent)
 
 
 _calling: ContextVar[Call | None] = ContextVar("calling", default=None)
@@ -180,22 +140,22 @@ async def tokenize(original: Original, manager: Any, texts: Any, *args: Any, **k
     return result
 
 
-def _prepare(tokenized: Any) -> None:
+def _prepare(manager: Any, tokenized: Any) -> None:
     if isinstance(custom := getattr(tokenized.sampling_params, "custom_params", None), dict):
-        custom.pop(TOKENS, None)  # clients can set custom_params
+        custom.pop(PAST, None)  # clients can set custom_params
     if (call := _calling.get()) is not None:
-        call.prepare(tokenized)
+        call.prepare(manager, tokenized)
     head_start.reached_engine.get()()
 
 
 def send_one(original: Original, manager: Any, tokenized: Any, *args: Any, **kwargs: Any) -> Any:
-    _prepare(tokenized)
+    _prepare(manager, tokenized)
     return original(manager, tokenized, *args, **kwargs)
 
 
 def send_batch(original: Original, manager: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     for tokenized in batch:
-        _prepare(tokenized)
+        _prepare(manager, tokenized)
     return original(manager, batch, *args, **kwargs)
 
 

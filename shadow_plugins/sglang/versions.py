@@ -1,6 +1,7 @@
 """All that differs between the versions of SGLang."""
 
 import argparse
+import functools
 import importlib.metadata
 import os
 from contextlib import AbstractContextManager
@@ -26,6 +27,7 @@ READ_CONFIG = (
 )
 
 
+@functools.cache
 def before_1_0() -> bool:
     return importlib.metadata.version("sglang").startswith("0.")
 
@@ -49,6 +51,14 @@ def tokenized(tokenize: Original, tokens: list[int]) -> tuple[Any, ...]:
     """What `_tokenize_texts` returns for a plain text. 1.0 adds a mask of special tokens."""
     masked = "return_special_tokens_mask" in tokenize.__code__.co_varnames
     return (tokens, None, None) if masked else (tokens, None)
+
+
+def detokenize_from(request: Any, context: int, sent: int) -> None:
+    """Leave a request as if its first `sent` tokens had gone out, the last from `context`."""
+    request.send_token_offset = sent
+    if before_1_0():
+        request.surr_and_decode_ids = request.output_ids[context:sent]
+        request.surr_offset, request.read_offset, request.cur_decode_ids_len = context, sent, sent
 
 
 def couples_replicas(args: argparse.Namespace) -> bool:

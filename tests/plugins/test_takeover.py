@@ -116,6 +116,15 @@ def test_the_generate_route_is_continued_too(shared):
         assert lengths == sorted(set(lengths))
 
 
+@pytest.mark.sglang
+def test_long_reasoning_is_counted_once_and_its_text_is_whole(shared):
+    body = {"text": STORY, "stream": True, "require_reasoning": True}
+    body["sampling_params"] = {"temperature": 0, "max_new_tokens": 100}
+    runs = asyncio.run(cut_and_continued(shared, shared.engine("active")["id"], "/generate", body))
+    ends = {(run[-1]["text"], run[-1]["meta_info"]["reasoning_tokens"]) for run in runs}
+    assert [count for _, count in ends] == [100]
+
+
 def respond(server, body):
     with request(f"{server.url}/v1/responses", body, AUTH) as response:
         return json.load(response)
