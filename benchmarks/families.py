@@ -26,7 +26,7 @@ import uvloop
 
 from benchmarks.parked import Result, armed
 from benchmarks.results import write_json
-from benchmarks.server import Server
+from benchmarks.server import Server, new_session
 from shadow_core.base.folder import Folder
 from shadow_core.cli import status
 from shadow_core.cli.load import Stream
@@ -191,8 +191,7 @@ async def make(model: Path) -> None:
 
 async def main(args: argparse.Namespace) -> None:
     args.out.mkdir(parents=True, exist_ok=True)
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+    async with new_session() as session:
         trials = [Trial(args, session, name) for name in args.families]
         await asyncio.gather(*map(make, {trial.model for trial in trials}))
         for step in (Trial.run_stock, Trial.arm):

@@ -17,10 +17,15 @@ import psutil
 
 from benchmarks.loads import LOADS, Load
 from shadow_core.base.processes import Child
-from shadow_core.cli.load import Stream
+from shadow_core.cli.load import KEEP_IDLE, Stream
 
 MIDWAY_DEADLINE = 600.0
 FAULTS = Path(__file__).resolve().with_name("faults")
+
+
+def new_session() -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_IDLE)
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
 
 
 class Server:

@@ -13,13 +13,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import psutil
 import uvloop
 
 from benchmarks.loads import TEXT, chat_with_tools
 from benchmarks.parked import armed, healthy
-from benchmarks.server import Server
+from benchmarks.server import Server, new_session
 from shadow_core.base.folder import Folder
 from shadow_core.cli.load import Stream
 
@@ -85,7 +84,7 @@ async def watch(server: Server, folder: Folder, counts: Counter[str]) -> None:
 
 async def main(args: argparse.Namespace) -> None:
     folder, counts = Folder.create(args.out / f"{args.name}-worker"), Counter[str]()
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
+    async with new_session() as session:
         server = Server(args, session)
         server.start("--shadow-engine", "--shadow-dir", str(folder.path))
         await server.up()

@@ -16,7 +16,6 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import uvloop
 
 from benchmarks.faults.faults import DEADLY
@@ -33,7 +32,7 @@ from benchmarks.parked import (
 )
 from benchmarks.plot import BUCKET, through_a_kill
 from benchmarks.results import read_json, write_json
-from benchmarks.server import Server
+from benchmarks.server import Server, new_session
 from shadow_core.base.folder import Folder
 from shadow_core.cli import status
 from shadow_core.cli.load import Stream
@@ -239,8 +238,7 @@ async def main(args: argparse.Namespace) -> None:
     gpus = nvidia_smi("--query-gpu=name,driver_version")
     setting = {"command": args.command, "hardware": ", driver ".join(gpus[0]) if gpus else "CPU"}
     paths = {half: args.out / f"{args.name}-{half.__name__}.json" for half in (stock, shadow)}
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+    async with new_session() as session:
         for half, path in paths.items():
             if args.only in (None, half.__name__):
                 result: Result = dict(setting)

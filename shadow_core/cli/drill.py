@@ -11,7 +11,7 @@ import aiohttp
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
 from shadow_core.base.settings import Listen
-from shadow_core.cli.load import Stream
+from shadow_core.cli.load import KEEP_IDLE, Stream
 from shadow_core.cli.status import armed_pair, failover_from
 from shadow_core.monitoring.overview import gateway_status
 from shadow_core.protocol import transport
@@ -26,9 +26,11 @@ FAULTS = {"kill": Kill("SIGKILL"), "crash": Kill("SIGSEGV"), "stop": Kill("SIGST
 def _connect(listen: Listen, api_key: str | None) -> tuple[aiohttp.ClientSession, str]:
     connector: aiohttp.BaseConnector
     if listen.uds:
-        connector, url = aiohttp.UnixConnector(listen.uds, limit=0), "http://localhost"
+        connector = aiohttp.UnixConnector(listen.uds, limit=0, keepalive_timeout=KEEP_IDLE)
+        url = "http://localhost"
     else:  # our own port, whose certificate is for another name
-        connector, url = aiohttp.TCPConnector(limit=0, ssl=False), listen.url("localhost")
+        connector = aiohttp.TCPConnector(limit=0, ssl=False, keepalive_timeout=KEEP_IDLE)
+        url = listen.url("localhost")
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else None
     return aiohttp.ClientSession(connector=connector, headers=headers), url
 

@@ -13,6 +13,7 @@ import aiohttp
 from shadow_core.base import processes
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.logs import log
+from shadow_core.cli.load import KEEP_IDLE
 
 KEY_VARIABLE = "SHADOW_ENGINE_API_KEY"
 CHECK_INTERVAL = 1.0
@@ -80,7 +81,7 @@ async def run(args: argparse.Namespace) -> int:
         ) from None
     key = os.environ.get(KEY_VARIABLE, "").strip()
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_IDLE),
         headers={"Authorization": f"Bearer {key}"} if key else None,
         timeout=aiohttp.ClientTimeout(),
         read_bufsize=MAX_EVENT,
