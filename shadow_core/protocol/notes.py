@@ -39,7 +39,13 @@ class Steps(msgspec.Struct, tag=True):
     steps: list[Step]
 
 
-Note = int | list[int] | Pins | PromptTokens | Steps
+class Prose(msgspec.Struct, tag=True):
+    """An edge among the outputs of a request's only sequence. See `in_engine.streams.prose`."""
+
+    follows: bool  # up to the next edge
+
+
+Note = int | list[int] | Pins | PromptTokens | Steps | Prose
 
 
 def encode(note: Note) -> bytes:

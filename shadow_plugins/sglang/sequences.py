@@ -34,8 +34,11 @@ class Sequence:
         self._ends: deque[tuple[int, int]] = deque(maxlen=_LAST_OUTPUTS)  # in tokens and text
 
     def apply(self, step: Step) -> None:
-        self.tokens.extend(step["tokens"])
         self.text += step.get("text", "")
+        self._apply_but_text(step)
+
+    def _apply_but_text(self, step: Step) -> None:
+        self.tokens.extend(step["tokens"])
         self.prompt = step.get("prompt", self.prompt)
         for key, value in step.get("meta", {}).items():
             if _grows(key, value):
@@ -43,11 +46,15 @@ class Sequence:
             else:
                 self.meta[key] = value
 
-    def replay(self, step: Step) -> None:
-        self.apply(step)
-        self.replayed += step["tokens"]
-        if step.get("text"):
-            self._ends.append((len(self.tokens), len(self.text)))
+    def replay(self, steps: list[Step]) -> None:
+        characters = len(self.text)
+        self.text += "".join(step.get("text", "") for step in steps)  # each addition copies it
+        for step in steps:
+            self._apply_but_text(step)
+            self.replayed += step["tokens"]
+            if text := step.get("text"):
+                characters += len(text)
+                self._ends.append((len(self.tokens), characters))
 
     def output(self) -> Output:
         meta = self.meta | {"completion_tokens": len(self.replayed)}

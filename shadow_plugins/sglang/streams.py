@@ -29,18 +29,22 @@ class Call:
         self.record, self.number, self.request = record, record.new_call(), request
         self.sequences: dict[int, Sequence] = {}
         self.rids: list[str] = []
+        self._characters = 0  # in the last output
 
     def sequence(self, index: int) -> Sequence:
         return self.sequences.get(index) or self.sequences.setdefault(index, Sequence(index))
 
+    def new_text(self, output: Output) -> str:
+        earlier, self._characters = self._characters, len(text := output.get("text") or "")
+        return text[earlier:]
+
     async def replay(self, exact: bool) -> AsyncIterator[Output]:
         is_due = self.record.is_standby and self.request.stream  # one output opens the response
-        async for steps in self.record.replay(self.number, merge=True):
-            for step in steps:
-                (sequence := self.sequence(step["index"])).replay(step)
-                if exact or is_due:
-                    is_due = False
-                    yield sequence.output()
+        async for steps in self.record.replay(self.number, merge=not exact):
+            (sequence := self.sequence(steps[0]["index"])).replay(steps)
+            if exact or is_due:
+                is_due = False
+                yield sequence.output()
         for sequence in self.sequences.values():
             if self.request.stream:
                 sequence.inherited = {k: copy.copy(v) for k, v in sequence.meta.items()}
@@ -126,7 +130,7 @@ def generate(original: Original, manager: Any, request: Any, *args: Any, **kwarg
         record.lose()
     parsed = record.stateful or _has_parser(record.scope)
     if request.stream:
-        return record.relay(call.number, call.outputs(source, exact=parsed), parsed)
+        return record.relay(call.number, call.outputs(source, exact=parsed), parsed, call.new_text)
     return (output async for output, _ in call.outputs(source, exact=False))
 
 

@@ -97,7 +97,7 @@ class Replay:
         tokens: dict[int, list[int]] = {index: [] for index in self._requests}
         call.replaying = True
         try:
-            for steps in self._record.past(call.number, merge=not call.parsed):
+            for steps in self._record.past.take(call.number, merge=not call.parsed):
                 for step in steps:
                     if step.get("prompt", self._prompt) != self._prompt:
                         raise CannotContinue

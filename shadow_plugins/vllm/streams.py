@@ -33,6 +33,10 @@ async def _outputs(call: Call, source: Any) -> AsyncGenerator[tuple[Any, list[St
             _sequences.pop(request_id, None)
 
 
+def _text_of(output: Any) -> str:
+    return "".join(choice.text for choice in output.outputs)
+
+
 def make_renderer(original: Original, renderer: Any, *args: Any, **kwargs: Any) -> None:
     original(renderer, *args, **kwargs)
     plugin.hooks().attach(renderer, tokenize, renderer)
@@ -61,7 +65,7 @@ def generate(original: Original, llm: Any, *args: Any, **kwargs: Any) -> Any:
         record, streamed, parsed=streamed and (record.stateful or _has_parser(record.scope))
     )
     if call.streamed:
-        return record.relay(call.number, _outputs(call, source), call.parsed)
+        return record.relay(call.number, _outputs(call, source), call.parsed, _text_of)
     return (output async for output, _ in _outputs(call, source))
 
 

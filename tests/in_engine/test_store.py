@@ -61,7 +61,7 @@ def test_events_and_notes_stay_in_step_through_torn_writes_until_too_many_deaths
                 file.write(b"data: torn\n\n\n:shadow 9")
             job, numbers = inherit(tmp_path), [*range(1, death + 1)]
             assert job.entry.events == [b"data: %d" % number for number in numbers]
-            assert job.record.past(0, merge=True) == [[{"index": 0, "tokens": numbers}]]
+            assert job.record.past.take(0, merge=True) == [[{"index": 0, "tokens": numbers}]]
             assert (job.count_death("") is None) == (death < MAX_DEATHS)
             job.begin()
 

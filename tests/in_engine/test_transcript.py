@@ -30,7 +30,7 @@ async def engine(plan, notes, name, merge):
 
     async def outputs(call):
         done = 0
-        for steps in record.past(call, merge):
+        for steps in record.past.take(call, merge):
             tokens = [token for step in steps for token in step["tokens"]]
             done += len(tokens)
             yield tokens, None

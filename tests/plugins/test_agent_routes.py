@@ -12,7 +12,8 @@ import anthropic
 import openai
 import pytest
 
-from tests.cuts import cut_everywhere
+from shadow_core.in_engine.streams.past import Past
+from tests.cuts import ask_directly, cut_everywhere, notes_of
 from tests.harness import lines_of, request, wait_for
 from tests.plugins.clients import CONTINUED
 from tests.plugins.kinds import CITY
@@ -144,6 +145,19 @@ def test_a_message_is_continued_with_its_blocks(shared, engine, kind):
     assert wanted in [block["type"] for block in answer["content"]], answer["content"]
     if kind == "schema":
         assert json.loads(answer["content"][-1]["text"]).keys() == {"city"}
+
+
+@pytest.mark.parametrize("messages", [ASKED, DIRECTLY], ids=["reasoning", "answer"])
+@pytest.mark.parametrize("route", ["chat/completions", "responses", "messages"])
+def test_an_answers_prose_is_replayed_in_few_outputs(shared, engine, route, messages):
+    body = {"messages": messages, "max_tokens": 100}
+    if route == "responses":
+        body = {"input": messages, "max_output_tokens": 100}
+    path, active = f"/v1/{route}", shared.engine("active")
+    parts = ask_directly(shared, active, path, COMMON | body | {"stream": True}, KEY).parts
+    past = Past()
+    past.add(notes_of(parts))
+    assert len(past.take(0, merge=False)) < len(parts) / 3, b"".join(part.data for part in parts)
 
 
 @pytest.mark.sglang

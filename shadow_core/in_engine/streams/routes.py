@@ -11,9 +11,10 @@ from typing import Any
 class Answers:
     """A route whose answers can be continued."""
 
-    # Its events are numbered, or open and close blocks, so each output is replayed by itself.
+    # Its events are numbered, or open and close blocks, so it is replayed as if it had a parser.
     stateful: bool = False
     clock: str | None = "created"  # the field that has the time of the response
+    counter: str | None = None  # the field that numbers its events
     # Given the application and the body: whether the engine itself may act on the world.
     has_effects: Callable[[Any, bytes], bool] | None = None
 
@@ -66,5 +67,7 @@ USUAL = {
     "/v1/completions": Answers(),
     "/v1/chat/completions": Answers(),
     "/v1/messages": Answers(stateful=True, clock=None),
-    "/v1/responses": Answers(stateful=True, clock="created_at", has_effects=_runs_tools),
+    "/v1/responses": Answers(
+        stateful=True, clock="created_at", counter="sequence_number", has_effects=_runs_tools
+    ),
 }

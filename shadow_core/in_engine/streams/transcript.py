@@ -9,11 +9,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from shadow_core.in_engine.streams import marks
+from shadow_core.in_engine.streams import marks, prose
 from shadow_core.in_engine.streams.ids import Ids
+from shadow_core.in_engine.streams.past import Past
 from shadow_core.in_engine.streams.readmission import Readmission
 from shadow_core.in_engine.streams.routes import Answers
-from shadow_core.protocol.notes import ERROR_EVENTS, Note, Pins, PromptTokens, Steps, decode, encode
+from shadow_core.protocol.notes import ERROR_EVENTS, Note, Pins, PromptTokens, Prose, Steps, encode
 from shadow_core.protocol.notes import Step as Step
 
 T = TypeVar("T")
@@ -26,8 +27,8 @@ current: ContextVar["Transcript | None"] = ContextVar("transcript", default=None
 class CannotContinue(ValueError):
     """Engines pass a ValueError on to the client. A template with today's date can cause this."""
 
-    def __init__(self) -> None:
-        super().__init__("the prompt is no longer rendered as it was before the engine died")
+    def __init__(self, what: str = "the prompt is no longer rendered") -> None:
+        super().__init__(f"{what} as it was before the engine died")
 
 
 def _digest(text: str) -> str:
@@ -53,7 +54,7 @@ class Transcript:
         standby: bool = False,
     ) -> None:
         self.scope, self._readmission = scope, readmission
-        self.stateful = answers.stateful
+        self.stateful, self._counter = answers.stateful, answers.counter
         self._clock = answers.clock and re.compile(rb'"%b": ?[\d.]+' % answers.clock.encode())
         self.send: Callable[[bytes], Awaitable[None]] | None = None  # set once a stream has begun
         self.unstreamed = False  # a missing `send` does not show it: a stream may begin late
@@ -61,10 +62,10 @@ class Transcript:
         self.is_standby = standby  # and is still giving it, so that more notes may come
         self.on_waiting: Callable[[], None] = lambda: None
         self._abandoned = False
-        self._past = decode(notes)
-        self._read: dict[int, int] = {}  # how many of those each call has had
+        self.past = Past()
+        self.past.add(notes)
         self._watchers: list[Callable[[], None]] = []
-        self._pins = next((note for note in self._past if type(note) is Pins), None)
+        self._pins = self.past.pins
         self._resumed = self._pins is not None  # the client has had events
         time = self._pins.time if self._pins else None
         self.created_at = int(float(time.partition(":")[2])) if time else None  # as first sent
@@ -73,34 +74,19 @@ class Transcript:
         self._one_at_a_time = asyncio.Lock()
         self._muted = self._resumed
         self._events: list[bytes] = []
+        self._latest: list[bytes] = []  # the last output's events, muted or not
         self._notes: list[bytes] = []
         self._lost = False
+        self._prose: bytes | None = b"" if notes else None  # the last output's kind; b"" is unknown
+        self._has_one_sequence = True
         if notes and not standby:
             readmission.arrive()
 
     def new_call(self) -> int:
         return next(self._calls)
 
-    def past(self, call: int, merge: bool) -> list[list[Step]]:
-        """The steps behind each output that earlier engines gave for this call, each given once.
-
-        `merge` joins runs of plain outputs, which is far quicker, and is exact unless something
-        that reads the outputs, a tool-call parser say, depends on where they are cut.
-        """
-        outputs: list[list[Step]] = []
-        unread, self._read[call] = self._past[self._read.get(call, 0) :], len(self._past)
-        for plain, notes in itertools.groupby(unread, lambda note: type(note) in (int, list)):
-            if not plain:
-                outputs.extend(n.steps for n in notes if type(n) is Steps and n.call == call)
-            elif call == 0:
-                runs: list[Any] = [[note] if type(note) is int else note for note in notes]
-                if merge:
-                    runs = [list(itertools.chain.from_iterable(runs))]
-                outputs.extend([{"index": 0, "tokens": tokens}] for tokens in runs)
-        return outputs
-
     def follow(self, notes: bytes, promoted: bool) -> None:
-        self._past += decode(notes)
+        self.past.add(notes)
         watchers = self._watchers
         if promoted:
             self.is_standby, self._watchers = False, []
@@ -129,22 +115,20 @@ class Transcript:
             self.on_waiting()
 
     async def replay(self, call: int, merge: bool) -> AsyncIterator[list[Step]]:
-        """All of `past`. It ends when this engine is to go on with the answer."""
+        """All of `past.take`. It ends when this engine is to go on with the answer."""
         news, more = asyncio.Event(), True
         self.watch(news.set)
         while more:
             more = self.is_standby
-            for steps in self.past(call, merge):
+            for steps in self.past.take(call, merge):
                 yield steps
             if more:
                 await self.wait(news)
 
     def recall(self, prompt: str) -> list[int] | None:
         """A prompt's tokens, if an earlier engine noted them. Tokenising is most of a resend."""
-        for note in itertools.takewhile(lambda note: type(note) is not int, self._past):
-            if type(note) is PromptTokens and note.digest == _digest(prompt):
-                return array("I", note.tokens).tolist()
-        return None
+        tokens = self.past.prompts and self.past.prompts.get(_digest(prompt))
+        return array("I", tokens).tolist() if tokens else None
 
     def remember(self, prompt: str, tokens: Sequence[int]) -> None:
         self._notes.append(encode(PromptTokens(_digest(prompt), array("I", tokens).tobytes())))
@@ -158,36 +142,61 @@ class Transcript:
         if not self._lost:
             self._notes.append(encode(_as_note(call, steps)))
 
+    def _note_prose(self, call: int, steps: list[Step], kind: bytes | None) -> None:
+        self._has_one_sequence &= call == 0 and all(step["index"] == 0 for step in steps)
+        if (kind := kind if self._has_one_sequence else None) != self._prose:
+            self._prose = kind
+            self._notes.append(encode(Prose(follows=kind is not None)))
+
     def lose(self) -> None:
         """The engine produced something that no note can rebuild."""
         self._lost = True
 
     async def relay(
-        self, call: int, outputs: AsyncGenerator[tuple[T, list[Step] | None], None], parsed: bool
+        self,
+        call: int,
+        outputs: AsyncGenerator[tuple[T, list[Step] | None], None],
+        parsed: bool,
+        text_of: Callable[[T], str] | None = None,
     ) -> AsyncGenerator[T, None]:
         """Pass a streamed call's outputs to the engine's own formatting code.
 
         An output comes with its steps, or with None if it is replayed. Only one is out at a time,
         so when the next is asked for, the events in hand are that one's and no other's.
-        A `parsed` stream never waits, since that would change where its outputs are cut.
+        A `parsed` stream never waits, since that would change where its outputs are cut. It is
+        replayed faster given `text_of`, which is called once for each output's new text.
         """
+        text_of, replayed_prose = text_of if parsed else None, 0
+
+        def check_replay() -> None:
+            if call == 0 and replayed_prose < self.past.prose_runs:
+                raise CannotContinue("the answer is no longer parsed")
+
         try:
             if self.stateful and self._events:  # it has opened the response, before any token
                 await self.flush()
             async for output, steps in outputs:
+                if steps is not None:
+                    check_replay()
+                text = text_of and text_of(output)
                 async with self._one_at_a_time:
-                    self._muted = steps is None
+                    self._muted, self._latest = steps is None, []
                     try:
                         yield output
                     finally:
                         self._muted = False
+                    kind = prose.kind_of(self._latest, text) if text else None
                     if steps is not None:
+                        if text_of:
+                            self._note_prose(call, steps, kind)
                         self._note(call, steps)
                         await self.flush()
                 if steps is None:
+                    replayed_prose += kind is not None
                     await asyncio.sleep(0)  # a long replay must not hold up other requests
                 elif self._resumed and not parsed:
                     await self._readmission.give_way()
+            check_replay()
         except Exception:
             self._muted = False  # the client must hear how it ended
             raise
@@ -195,11 +204,14 @@ class Transcript:
             await outputs.aclose()
 
     def add_event(self, event: bytes) -> None:
+        self._latest.append(event)
         if self._muted and not event.startswith(ERROR_EVENTS):
             return
         time = self._pins.time if self._resumed and self._pins else None
         if time and self._clock and (found := self._clock.search(event)):
             event = event[: found.start()] + time.encode() + event[found.end() :]
+        if self._counter and self.past.events_saved:
+            event = prose.renumbered(event, self._counter, self.past.events_saved)
         self._events.append(event)
 
     def take_marked(self, last: bool = False) -> bytes:
