@@ -71,6 +71,7 @@ MEDIA_TOKENS = {
 }
 # What parsers and JSON grammars need, at ids that no prompt uses.
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", *map(chr, range(33, 127))]
+FIRST_MARKER = 2
 END = "<|im_end|>"
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 
@@ -112,6 +113,8 @@ def save_network(size: str, folder: Path) -> None:
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # a state that fades within a few tokens would hide its damage
             weight.data.fill_(-6)
+    # So it never begins a tool call, after which a parser would withhold the rest of the answer.
+    model.get_output_embeddings().weight.data[FIRST_MARKER + MARKERS.index("<tool_call>")] = 0
     model.save_pretrained(folder, max_shard_size="4GB")
     config = folder / "config.json"
     write_json(config, read_json(config) | ALSO.get(size, {}))
@@ -121,7 +124,7 @@ def save_network(size: str, folder: Path) -> None:
 
 def save_tokenizer(size: str, folder: str) -> None:
     special = {1: END} | (MEDIA_TOKENS if "vision" in size else {})
-    named = special | dict(enumerate(MARKERS, 2))
+    named = special | dict(enumerate(MARKERS, FIRST_MARKER))
     vocabulary = {named.get(n, f"t{n}"): n for n in range((COMMON | SIZES[size])["vocab_size"])}
     splitter = Tokenizer(WordLevel(vocabulary, "t0"))
     splitter.pre_tokenizer = WhitespaceSplit()

@@ -41,7 +41,6 @@ from shadow_core.monitoring import overview
 COUNTS = ("failovers", "dropped_blocks")
 FAULTS = ("raise", "assert", "segfault", "spin", "flip-raise", "fill-raise", "request")
 CLOCK = "--query-gpu=clocks.sm,clocks.max.sm,clocks_event_reasons.active"
-SILENT = 2.0  # seconds before the kill
 
 
 def timeline(streams: list[Stream], killed: float) -> list[float]:
@@ -106,7 +105,9 @@ async def kill(
     server: Server, folder: Folder, streams: list[Stream], load: Load, fault: str
 ) -> Result:
     victim = await armed(server, folder)
-    witnesses, before = await cached_prompts(server)
+    (witnesses, before), _ = await asyncio.gather(
+        cached_prompts(server), asyncio.sleep(server.args.settle)
+    )
     open_ = await server.midway(streams, load)
     tokens_in = statistics.median(stream.counts[-1] for stream in open_)
     killed = time.monotonic()
@@ -114,9 +115,6 @@ async def kill(
         deadly = asyncio.create_task(server.ask([DEADLY, *server.random.sample(range(999), 8)], 1))
     else:
         server.strike(victim["device_pids"][0], fault)
-    # A parser may withhold an answer for long, and that is no pause of ours.
-    speaking = [stream for stream in open_ if stream.times[-1] > killed - SILENT]
-    silent, open_ = len(open_) - len(speaking), speaking
     if fault != "kill":  # a request that is new at an error is suspected of it
         await status.failover_from(folder, victim["id"])
     fresh = await server.ask(server.prompt(16), 1)
@@ -132,7 +130,6 @@ async def kill(
         "first_token_ms": 1000 * (fresh.times[0] - killed),
         "pauses_ms": sorted(round(1000 * pause_at(s, killed), 1) for s in open_),
         "tokens_in": tokens_in,
-        "silent_streams": silent,
         "phases_ms": {"noticed": 1000 * (failover.monotonic - killed)} | failover.phases_ms,
         "cached_tokens": failover.cached_tokens,
         "reason": failover.reason,
@@ -275,6 +272,7 @@ if __name__ == "__main__":
         default="plain:5",
         help=f"LOAD[+FAULT]:COUNT,...; loads: {', '.join(LOADS)}; faults: {', '.join(FAULTS)}",
     )
+    add("--settle", type=float, default=3, help="the least seconds from armed to a kill")
     add("--rounds", type=int, default=3, help="of throughput; 0 skips it")
     add("--scale", type=float, default=1, help="of each load's streams and answers")
     add("--prompt-tokens", type=int, default=2000)
