@@ -72,7 +72,7 @@ class TokenSlots:
         self._peers = np.zeros(slots, np.intp)  # the last that each slot was seen to have
         self._claimed = np.zeros(self.units, np.int64)
         self.claims = 0
-        self._segments: dict[int, _Segment] = {}
+        self._segments: dict[int, _Segment] = {}  # in the order in which they last grew
         self._growing: dict[int, int] = {}  # each such segment's last slot
         self._last = 0
 
@@ -155,19 +155,21 @@ class TokenSlots:
 
     def _add_segments(self, kept: Units, all_payloads: Words) -> None:
         order = np.argsort(numbers := all_payloads[:, _NUMBER], kind="stable")
-        for rows in (
-            np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else ()
-        ):
+        groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else []
+        for rows in sorted(groups, key=lambda rows: rows[-1]):
             slots, payloads = kept[rows], all_payloads[rows]
             number = int(payloads[0, _NUMBER])
-            if known := self._segments.get(number):
+            if known := self._segments.pop(number, None):
                 slots = np.concatenate([known.slots, slots])
                 payloads = np.concatenate([known.payloads, payloads])
             segment = self._segments[number] = _Segment(slots, payloads)
             segment.measure(self._owners)
 
     def leaves(self) -> dict[Leaf, None]:
-        """The end of each longest whole prefix that has been followed, oldest first."""
+        """The end of each longest whole prefix that has been followed.
+
+        Those that grew last come last, since of two that are alike a cache keeps the first to end.
+        """
         whole: dict[int, _Segment] = {}
         leaves: dict[Leaf, None] = {}
         for number, segment in sorted(self._segments.items()):
@@ -177,7 +179,8 @@ class TokenSlots:
             ):
                 whole[number], leaves[number, segment.end] = segment, None
                 leaves.pop((segment.parent, segment.start), None)
-        return leaves
+        turns = {number: turn for turn, number in enumerate(self._segments)}
+        return dict.fromkeys(sorted(leaves, key=lambda leaf: turns[leaf[0]]))
 
     def prefix_to(self, leaf: Leaf) -> Prefix:
         tokens, parts, (number, end) = [], [], leaf
