@@ -24,7 +24,7 @@ from shadow_plugins.sglang.pools import Pool, Pools
 from shadow_plugins.sglang.ranks import Ranks
 from shadow_plugins.sglang.tree import ParkedTree
 
-PUBLISH_EVERY = 32  # tokens of a running request, or a page; a takeover recomputes fewer than this
+PUBLISH_EVERY = 32  # tokens of a running request, or a page; a takeover recomputes about so many
 
 
 class _Copy(NamedTuple):
@@ -155,15 +155,28 @@ class PageCache:
             self._lengths = {id(request): len(request.output_ids) for request in requests}
         yield
         self._finished += 1
-        for request in requests if self._lengths else ():
-            if self._checkpoints is None:
-                due = len(request.output_ids) >= vars(request).get("shadow_due", 0)
-                if due and not request.finished():
-                    self._copy_answer(request)
-            elif whole := self._checkpoints.newly_whole(request):
-                start = max(whole.start - self.pools.page, 0)
-                self._copy(request, self._row_of(request)[start : whole.end], start, whole.slot)
+        if self._lengths and self._checkpoints:
+            for request in requests:
+                if whole := self._checkpoints.newly_whole(request):
+                    start = max(whole.start - self.pools.page, 0)
+                    self._copy(request, self._row_of(request)[start : whole.end], start, whole.slot)
+        elif self._lengths:
+            self._copy_due(requests)
         self._lengths = {}
+
+    def _copy_due(self, requests: list[Any]) -> None:
+        """Answers that began together fall due together, and the device would wait for us.
+
+        So a step takes only twice its share of them, besides new prompts.
+        """
+        gained = sum(len(request.output_ids) for request in requests) - sum(self._lengths.values())
+        room = 1 + 2 * gained // PUBLISH_EVERY
+        for request in requests:
+            is_due = len(request.output_ids) >= vars(request).get("shadow_due", 0)
+            if is_due and not request.finished():
+                has_begun = self._lengths[id(request)] > 0
+                if (room or not has_begun) and self._copy_answer(request):
+                    room -= has_begun
 
     def copy_and_finish(self, original: Original, request: Any, *args: Any, **kwargs: Any) -> Any:
         if request.finished():
@@ -183,10 +196,10 @@ class PageCache:
     def _row_of(self, request: Any) -> Any:
         return self._tree.req_to_token_pool.req_to_token[versions.kv_of(request).req_pool_idx]
 
-    def _copy_answer(self, request: Any) -> None:
+    def _copy_answer(self, request: Any) -> bool:
         generated, page = len(request.output_ids), self.pools.page
         if generated <= self._lengths.get(id(request), generated) or keys.key_of(request) is None:
-            return
+            return False
         prompt = len(request.origin_input_ids)
         end = min(prompt + generated - 1, versions.kv_of(request).kv_committed_len) // page
         retractions, copied = vars(request).get("shadow_copied", (0, 0))
@@ -196,6 +209,7 @@ class PageCache:
         if end > copied:
             start = max(copied - 1, 0) * page
             self._copy(request, self._row_of(request)[start : end * page], start)
+        return bool(end > copied)
 
     def _copy(self, request: Any, row: Any, start: int, state: Any = None, after: int = 0) -> None:
         """`row` has the slots of whole pages of the request's tokens, from the token `start`."""
