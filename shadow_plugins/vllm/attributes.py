@@ -55,7 +55,7 @@ ATTRIBUTES = {
     "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses": """
         background_tasks create_responses msg_store response_store response_store_lock
         responses_stream_generator tool_server""",
-    "vllm.outputs:CompletionOutput": "finish_reason index token_ids",
+    "vllm.outputs:CompletionOutput": "finish_reason index text token_ids",
     "vllm.outputs:RequestOutput": "outputs",
     "vllm.renderers.base:BaseRenderer": "_build_tokens_prompt _tokenize_text_prompt_async>=0.35",
     "vllm.sampling_params:SamplingParams": """
