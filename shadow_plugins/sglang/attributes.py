@@ -37,7 +37,13 @@ ATTRIBUTES = {
         batch_result_processor enable_overlap<1 flush_cache flush_wrapper forward_stream_ctx
         handle_freeze_gc kv_events_publisher
         is_fully_idle is_hybrid_ssm running_batch spec_algorithm token_to_kv_pool_allocator
-        tp_worker tree_cache""",
+        tp_worker tree_cache waiting_queue""",
+    f"{_MANAGERS}.schedule_policy:": "CLIP_MAX_NEW_TOKENS<1",
+    f"{_MANAGERS}.scheduler_components.prefill_admission:": "CLIP_MAX_NEW_TOKENS>=1",
+    f"{_MANAGERS}.scheduler_components.request_list:IndexedReqList": "reorder>=1",
+    f"{_SRT}.layers.logits_processor:LogitsProcessorOutput": "next_token_logits",
+    f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo": "facts>=1 is_all_greedy<1",
+    f"{_SRT}.sampling.sampling_batch_info:SamplingFacts": "all_greedy>=1",
     f"{_MANAGERS}.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor": """
         _maybe_update_reasoning_tokens""",
     f"{_MANAGERS}.schedule_batch:ScheduleBatch": """

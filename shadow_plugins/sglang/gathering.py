@@ -4,10 +4,12 @@ It would begin with the first to arrive, and the others would wait out that step
 """
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from shadow_core.in_engine.hooks import Original
-from shadow_plugins.sglang import resume
+from shadow_plugins.sglang import resume, versions
 
 FIRST_WITHIN = 0.03  # of the first request of any kind
 QUIET = 0.004  # with no request for this long after it, all have come
@@ -16,6 +18,7 @@ _LOOK_EVERY = 0.001
 _EXPECTED_WITHIN = 1.0
 
 _expected_until = 0.0
+_has_joined = _are_waiting = False  # of returning requests, in the scheduler's queue
 
 
 def expect_requests() -> None:
@@ -36,3 +39,28 @@ def pull(original: Original, receiver: Any) -> Any:
             more = original(receiver)
             requests = requests + more
     return requests
+
+
+def note_queued(request: Any) -> None:
+    global _has_joined, _are_waiting
+    if resume.past_of(request):
+        _has_joined = _are_waiting = True
+
+
+def _is_returning(request: Any) -> bool:
+    return not request.retraction_count and resume.past_of(request) is not None
+
+
+@contextmanager
+def admitting(scheduler: Any) -> Iterator[None]:
+    """SGLang admits a request only with room for its answer, and asks less for those that run.
+
+    So a full engine could not take its own requests back until some had ended.
+    """
+    global _has_joined, _are_waiting
+    _are_waiting = _are_waiting and any(map(_is_returning, scheduler.waiting_queue))
+    if _are_waiting and _has_joined:
+        versions.put_first(scheduler.waiting_queue, _is_returning)
+        scheduler.running_batch.batch_is_full = _has_joined = False
+    with versions.no_room_for_answers() if _are_waiting else nullcontext():
+        yield

@@ -212,6 +212,12 @@ def table() -> list[Hook]:
             ("self", "pre_model_load_memory"),
         ),
         Hook(f"{_CONFIGURATOR}._handle_max_mamba_cache", sizing.size_states, fires=False),
+        Hook(
+            "sglang.srt.layers.sampler:Sampler.forward",
+            worker.sample,
+            ("self", "logits_output", "sampling_info"),
+            fires=False,
+        ),
         Hook(f"{_CACHE}.memory_pool:MambaPool.__init__", worker.allocate_states, fires=False),
         Hook(
             f"{_CACHE}.memory_pool:MHATokenToKVPool._create_buffers_normal",

@@ -140,12 +140,13 @@ def _heed(notice: Notice) -> None:
             _events.released()
 
 
-def plan_batch(original: Original, *args: Any, **kwargs: Any) -> Any:
+def plan_batch(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     global _meeting_is_due
     if _meeting_is_due:
         _meeting_is_due = False
         _ranks.meeting(_obey)
-    return original(*args, **kwargs)
+    with gathering.admitting(scheduler):
+        return original(scheduler, *args, **kwargs)
 
 
 def _obey() -> None:
@@ -161,6 +162,7 @@ def _obey() -> None:
 def queue_request(original: Original, scheduler: Any, request: Any, *args: Any, **kw: Any) -> Any:
     if not request.retraction_count:
         resume.restore_request(scheduler, request)
+        gathering.note_queued(request)
         if _hierarchy:
             _hierarchy.restore(request)
     return original(scheduler, request, *args, **kw)

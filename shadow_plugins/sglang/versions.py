@@ -4,6 +4,7 @@ import argparse
 import functools
 import importlib.metadata
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 from unittest import mock
@@ -119,6 +120,25 @@ def ample_host_memory() -> AbstractContextManager[Any]:
     if before_1_0():
         return mock.patch.object(base, "HICACHE_HOST_MEMORY_RESERVE_BYTES", -(2**62))
     return base.host_memory_budget_scope((2**62, 0))  # type: ignore[no-any-return]
+
+
+def no_room_for_answers() -> AbstractContextManager[Any]:
+    """While the scheduler admits requests."""
+    module = "schedule_policy" if before_1_0() else "scheduler_components.prefill_admission"
+    return mock.patch(f"sglang.srt.managers.{module}.CLIP_MAX_NEW_TOKENS", 1)
+
+
+def put_first(queue: Any, is_first: Callable[[Any], bool]) -> None:
+    ordered = sorted(queue, key=is_first, reverse=True)
+    if before_1_0():
+        queue[:] = ordered
+    else:
+        queue.reorder(ordered)
+
+
+def is_greedy(sampling: Any) -> bool:
+    """Of a whole batch."""
+    return bool(sampling.is_all_greedy if before_1_0() else sampling.facts.all_greedy)
 
 
 def has_bigram_keys(tree: Any) -> bool:

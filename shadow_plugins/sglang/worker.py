@@ -104,6 +104,13 @@ def allocate_states(original: Original, pool: Any, **kwargs: Any) -> None:
         states.append(pool)
 
 
+def sample(original: Original, sampler: Any, output: Any, info: Any, *args: Any, **kw: Any) -> Any:
+    """On scratch, 32-bit states lie over 16-bit KV. torch's sampling asserts on what that gives."""
+    if not (rank.kv.is_real or versions.is_greedy(info)):
+        output.next_token_logits.nan_to_num_(0, 0, 0)
+    return original(sampler, output, info, *args, **kw)
+
+
 def _state_tensors(of: list[Any]) -> list[Any]:
     return kv_layout.tensors_in([(p.mamba_cache.conv, p.mamba_cache.temporal) for p in of])
 

@@ -17,8 +17,9 @@ PLUGINS = ("sglang", "trtllm", "vllm")
 # What plugins call on the tensors, containers, queues and tokenisers that an engine holds.
 NOT_THE_ENGINES = """
     __name__ astype cpu cuda data_ptr decode endswith expand extend flatten from_numpy get index
-    index_add_ is_available is_cuda isdecimal items itemsize long name numpy poll pop put_nowait
-    query removesuffix rpartition split startswith strip tensor to tolist type values view
+    index_add_ is_available is_cuda isdecimal items itemsize long name nan_to_num_ numpy poll pop
+    put_nowait query removesuffix rpartition split startswith strip tensor to tolist type values
+    view
 """
 
 SOURCE = {

@@ -17,7 +17,7 @@ class KvMemory:
     def __init__(self, backend: Backend, lease: Lease) -> None:
         self._backend, self._lease = backend, lease
         self._arena = Arena(backend)
-        self._real = False
+        self.is_real = False
 
     @property
     def size(self) -> int:
@@ -37,7 +37,7 @@ class KvMemory:
 
     def park(self, shared: bool) -> None:
         """Give up the scratch. Shared pages are mapped now, so that a takeover need not."""
-        if self._real or not self.size:
+        if self.is_real or not self.size:
             return
         self._arena.clear()
         if not shared:
@@ -52,7 +52,7 @@ class KvMemory:
         for page in self._pages():
             self._arena.map(address, page.size, page.fd, writable=True)
             address += page.size
-        self._real = True
+        self.is_real = True
 
     def _pages(self) -> list[Page]:
         return [page for name, page in self._lease.pages.items() if name.startswith(PAGE_NAME)]
@@ -60,10 +60,10 @@ class KvMemory:
     def wipe(self, deadline: float = FREED_WITHIN) -> None:
         """Make the KV real and zero."""
         give_up = time.monotonic() + deadline
-        while self.size and not self._real:
+        while self.size and not self.is_real:
             try:
                 self._arena.map_private(self._arena.base, self.size)
-                self._real = True
+                self.is_real = True
             except OutOfMemory:
                 if time.monotonic() > give_up:
                     raise too_little(self._backend, self.size, "the KV cache") from None

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from shadow_core.in_engine.hooks import Hook, Hooks
-from shadow_plugins.sglang import versions
+from shadow_plugins.sglang import versions, worker
 from tests.plugins.sglang_cpu import drafting, host_copies
 
 _GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
@@ -95,6 +95,8 @@ def _run_batch(original, scheduler, *args, **kwargs):
         order.unlink()
     if Path(os.environ["BRAKES"], f"hang-{os.getpid()}").exists():
         time.sleep(3600)
+    if "NAN_ON_SCRATCH" in os.environ and not worker.rank.kv.is_real:
+        scheduler.token_to_kv_pool_allocator.get_kvcache().v_buffer[-1].fill_(torch.nan)
     return original(scheduler, *args, **kwargs)
 
 
