@@ -11,10 +11,9 @@ from shadow_core.in_engine.pace import Pace
 from shadow_core.monitoring.heartbeat import TICK
 from shadow_core.protocol import engine as orders
 
-BUSY_TICK, BUSY_FOR = (
-    0.04,
-    1.0,
-)  # seconds between looks at the journal, for this long after a change
+# Seconds between looks at the journal: for `BUSY_FOR` after a change, and otherwise.
+BUSY_TICK, IDLE_TICK = 0.04, 1.0
+BUSY_FOR = 1.0
 
 
 class Parking:
@@ -69,12 +68,13 @@ class Parking:
         was_parked = False
         while self._parked or not self._orders.empty():
             was_parked |= self._parked
-            period = BUSY_TICK if time.monotonic() < self._busy_until else TICK
+            period = BUSY_TICK if self._is_busy() else TICK
             (self._attend if self._orders.empty() else self._take_order)(period)
             if self._parked and self._orders.empty() and time.monotonic() > self._follow_at:
                 if self._cache.follow():  # so that a takeover has only the last changes to apply
                     self._busy_until = time.monotonic() + BUSY_FOR
-                self._follow_at = time.monotonic() + 0.9 * period
+                pause = BUSY_TICK if self._is_busy() else IDLE_TICK
+                self._follow_at = time.monotonic() + 0.9 * pause
             self.pace.allow()
         if was_parked:
             self._cache.check_urgent()
@@ -83,6 +83,9 @@ class Parking:
     def step_finished(self) -> None:
         self.pace.step_finished()
         self._cache.step_finished()
+
+    def _is_busy(self) -> bool:
+        return time.monotonic() < self._busy_until
 
     def _take_order(self, seconds: float) -> None:
         with suppress(queue.Empty):
