@@ -41,6 +41,9 @@ FLAGS = {
         "draft": "-sc.method draft_model -sc.model {} -sc.num_speculative_tokens 2",
     },
     "sglang": {
+        # It works these out only for a Gemma 4 that also has an encoder.
+        "mixed": "--json-model-override-args "
+        '{"head_dim":512,"v_head_dim":512,"swa_head_dim":256,"swa_v_head_dim":256}',
         "latent": f"--speculative-algorithm EAGLE {_DRAFTING}",
         "draft": "--speculative-algorithm STANDALONE --speculative-draft-model-path {} "
         + _DRAFTING,

@@ -52,6 +52,7 @@ SIZES |= {name: _SMALL | sizes for name, sizes in FAMILIES.items()}
 # What engines read from a configuration, and transformers does not write.
 ALSO = {
     "recurrent": {"full_attention_interval": 4},
+    "sinks": {"swiglu_limit": 7.0},
     "latent": {"num_nextn_predict_layers": 1, "moe_layer_freq": 1}
     | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
 }
