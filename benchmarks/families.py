@@ -60,8 +60,18 @@ class Answer(Stream):
     def _take(self, event: dict[str, Any]) -> None:
         super()._take(event)
         for choice in event.get("choices", ()):
-            for token in (choice.get("logprobs") or {}).get("content") or ():
-                self.logprobs.append(sorted(top["logprob"] for top in token["top_logprobs"])[-TOP:])
+            logprobs = choice.get("logprobs") or {}
+            of_chat = (token["top_logprobs"] for token in logprobs.get("content") or ())
+            tops = [[top["logprob"] for top in each] for each in of_chat]
+            tops += [[*each.values()] for each in logprobs.get("top_logprobs") or ()]
+            self.logprobs += [sorted(values)[-TOP:] for values in tops]
+
+
+def _image(seed: int) -> dict[str, Any]:
+    pixels = np.random.default_rng(seed).bytes(3 * IMAGE_SIDE**2)
+    image = base64.b64encode(b"P6 %d %d 255\n" % (IMAGE_SIDE, IMAGE_SIDE) + pixels).decode()
+    url = f"data:image/x-portable-pixmap;base64,{image}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 class Trial:
@@ -80,23 +90,18 @@ class Trial:
     async def _ask(
         self, number: int, salt: str, tokens: int, given: int = 0, into: Any = None
     ) -> Any:
-        """A chat on one of the prompts, followed by the first `given` tokens of its answer."""
-        content: list[Any] = [
-            {"type": "text", "text": f"{self._prompts[number]}" + f" t{TOKEN}" * given}
-        ]
+        """One of the prompts, followed by the first `given` tokens of its answer.
+
+        Only an image goes in a chat, since one with gpt-oss needs that model's own vocabulary.
+        """
+        text = f"{self._prompts[number]}" + f" t{TOKEN}" * given
+        fields: dict[str, Any] = {"prompt": text, "logprobs": TOP}
         if self.name == "vision":
-            pixels = np.random.default_rng(number).bytes(3 * IMAGE_SIDE**2)
-            image = base64.b64encode(b"P6 %d %d 255\n" % (IMAGE_SIDE, IMAGE_SIDE) + pixels).decode()
-            content.insert(
-                0,
-                {
-                    "type": "image_url",
-                    "image_url": {"url": f"data:image/x-portable-pixmap;base64,{image}"},
-                },
-            )
-        fields = {"messages": [{"role": "user", "content": content}], "model": self._server.model}
-        fields |= {"max_tokens": tokens, "cache_salt": salt, **DICTATION[self._args.engine]}
-        fields |= {"logprobs": True, "top_logprobs": TOP, "stream_options": {"include_usage": True}}
+            content = [_image(number), {"type": "text", "text": text}]
+            fields = {"messages": [{"role": "user", "content": content}]}
+            fields |= {"logprobs": True, "top_logprobs": TOP}
+        fields |= {"model": self._server.model, "max_tokens": tokens, "cache_salt": salt}
+        fields |= {"stream_options": {"include_usage": True}, **DICTATION[self._args.engine]}
         answer = await (into or Answer()).run(self._server.session, self._server.url, **fields)
         if answer.error or len(answer.logprobs) != tokens:
             raise RuntimeError(answer.error or f"{len(answer.logprobs)} tokens of {tokens}")
