@@ -107,7 +107,7 @@ def allocate_states(original: Original, pool: Any, **kwargs: Any) -> None:
 def sample(original: Original, sampler: Any, output: Any, info: Any, *args: Any, **kw: Any) -> Any:
     """On scratch, 32-bit states lie over 16-bit KV. torch's sampling asserts on what that gives."""
     if not (rank.kv.is_real or versions.is_greedy(info)):
-        output.next_token_logits.nan_to_num_(0, 0, 0)
+        output.next_token_logits.nan_to_num_(nan=0, posinf=0, neginf=-math.inf)
     return original(sampler, output, info, *args, **kw)
 
 
