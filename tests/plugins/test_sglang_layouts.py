@@ -214,21 +214,22 @@ def test_an_images_prefix_is_kept_and_serves_no_other_image(serve, venv, tmp_pat
 @pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
 def test_a_full_engine_takes_all_of_its_streams_back_at_once(serve, venv):
     """It also starts with NaN in its scratch, as a model with recurrent state may."""
-    env = {"SGLANG_NEW_TOKEN_RATIO_DECAY_STEPS": "1", "NAN_ON_SCRATCH": "1"}
+    env = {"SGLANG_NEW_TOKEN_RATIO_DECAY_STEPS": "100", "NAN_ON_SCRATCH": "1"}
     worker = serve(*setups.sglang(venv=venv), env=env, plugins=["sglang_cpu"])
     worker.armed()
     body = {"max_tokens": 900, "temperature": 0}
+    streams = [Stream(worker.url, body | {"prompt": "0."}).after(110)]  # now it asks least room
     with worker.slowed():
-        streams = [Stream(worker.url, body | {"prompt": f"{n}."}).after(2) for n in range(14)]
+        streams += [Stream(worker.url, body | {"prompt": f"{n}."}).after(1) for n in range(1, 36)]
         assert all(stream.is_alive() for stream in streams)
         worker.kill()
-    assert 900 * len(streams) > 1.5 * setups.KV_TOKENS
+    assert 900 * len(streams) > 3 * setups.KV_TOKENS
     had = [len(stream.events) for stream in streams]
 
     def gains():
         return [len(stream.events) - count for stream, count in zip(streams, had, strict=True)]
 
-    wait_for(lambda: max(gains()) > 100, "one stream's next tokens", 120)
+    wait_for(lambda: max(gains()) > 30, "one stream's next tokens", 120)
     assert min(gains()) > 5, gains()
 
 
