@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -160,18 +161,21 @@ class Folder:
     def http_socket(self, engine: str, server: int = 0) -> str:
         return self.socket(f"engines/{engine}/http{server or ''}")
 
-    def engine_ids(self) -> list[str]:
+    def _listed(self, inside: str = "") -> list[str]:
         try:
-            listed = os.listdir(f"/proc/self/fd/{self._fd}/engines")
-            return sorted(name for name in listed if not name.startswith("."))
+            return sorted(os.listdir(f"/proc/self/fd/{self._fd}/{inside}"))
         except OSError:  # deleted, or we are out of descriptors for now
             return []
+
+    def engine_ids(self) -> list[str]:
+        return [name for name in self._listed("engines") if not name.startswith(".")]
 
     def remove_responses(self) -> None:
         shutil.rmtree(self.responses, ignore_errors=True)
 
     def devices(self) -> list[str]:
-        return sorted(path.stem.removeprefix("gms-") for path in self.path.glob("gms-*.sock"))
+        sockets = (re.fullmatch(r"gms-(.+)\.sock", name) for name in self._listed())
+        return [socket[1] for socket in sockets if socket]
 
     def claim(self, role: str) -> None:
         """Become this folder's only process of a role, for as long as this process lives."""

@@ -128,7 +128,8 @@ def test_a_gateway_that_ran_out_of_descriptors(worker):
 def test_a_takeover_needs_no_new_descriptor(worker):
     active, status = worker.armed(), worker.status()
     wait_for(lambda: worker.metrics()["shadow_engine_armed"])
-    stream = Stream(worker.url, {"prompt": "s", "max_tokens": 300}).after(3)
+    # It goes on for long enough that the new engine does all that follows a takeover, too.
+    stream = Stream(worker.url, {"prompt": "s", "max_tokens": 600}).after(3)
     with (
         without_descriptors(status["gateway"]["pid"]),
         without_descriptors(worker.engine("shadow")["pid"]),
@@ -137,8 +138,8 @@ def test_a_takeover_needs_no_new_descriptor(worker):
     ):
         stream.after(150)
         os.kill(active["device_pids"][0], signal.SIGKILL)
-        assert stream.finished(30).text() == expected("s", 300)
-    assert worker.armed()["id"] == "engine-2"
+        assert stream.finished(60).text() == expected("s", 600)
+    assert worker.armed()["id"] == "engine-2" and worker.status()["failovers"] == 1
 
 
 def test_a_shadow_that_cannot_be_started_for_now(worker):
