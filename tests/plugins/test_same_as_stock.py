@@ -28,6 +28,11 @@ def steady(value):
     return [steady(item) for item in value] if isinstance(value, list) else value
 
 
+def steady_header(name, value):
+    """Starlette keeps a route's methods in a set, which each process orders in its own way."""
+    return [name, sorted(value.split(", ")) if name == "allow" else value]
+
+
 def is_same(ours, theirs):
     if isinstance(ours, dict) and isinstance(theirs, dict):
         return ours.keys() == theirs.keys() and all(is_same(ours[k], theirs[k]) for k in ours)
@@ -61,7 +66,7 @@ def exchange(server, request):
             body = response.read()
         except (OSError, http.client.HTTPException) as error:
             return {"status": type(error).__name__}
-    headers = [[name.lower(), value] for name, value in response.getheaders()]
+    headers = [steady_header(name.lower(), value) for name, value in response.getheaders()]
     headers = sorted(header for header in headers if header[0] not in PER_CONNECTION)
     kind = response.getheader("Content-Type", "")
     if request.method == "HEAD":
