@@ -12,10 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import aiohttp
 import psutil
 import uvloop
 
+from benchmarks.server import new_session
 from shadow_core.base.processes import raise_descriptor_limit
 from shadow_core.cli.load import Stream
 from tests.harness import STANDIN, Worker
@@ -28,7 +28,7 @@ async def crowd(worker: Worker, count: int, kill: bool) -> dict[str, float]:
     victim = (await asyncio.to_thread(worker.armed))["device_pids"][0]
     gateway = psutil.Process((await asyncio.to_thread(worker.status))["gateway"]["pid"])
     streams, began = [Stream() for _ in range(count)], time.monotonic()
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+    async with new_session() as session:
         fields = {"prompt": "s", "max_tokens": TOKENS}
         running = asyncio.gather(*(stream.run(session, worker.url, **fields) for stream in streams))
         while not all(len(stream.times) >= 5 or stream.error for stream in streams):

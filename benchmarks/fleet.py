@@ -22,6 +22,7 @@ import aiohttp
 
 from benchmarks.plot import behind_a_router
 from benchmarks.results import write_json
+from benchmarks.server import new_session
 from scripts.download_model import DownloadFailed, download
 from shadow_core.cli.load import Stream
 from tests.harness import Process, Worker, answers, free_port, wait_for
@@ -43,7 +44,7 @@ async def load(url: str, model: str, kill: Callable[[], object]) -> list[dict[st
             prompt = f"{len(streams)}. " + "Tell me about the lighthouse. " * 4
             await stream.run(session, url, model=model, prompt=prompt, max_tokens=TOKENS)
 
-    async with aiohttp.ClientSession() as session:
+    async with new_session() as session:
         users = asyncio.gather(*(user(session, number) for number in range(USERS)))
         await asyncio.sleep(BEFORE)
         await asyncio.gather(users, asyncio.to_thread(kill))

@@ -17,7 +17,8 @@ import psutil
 
 from benchmarks.loads import LOADS, Load
 from shadow_core.base.processes import Child
-from shadow_core.cli.load import KEEP_IDLE, Stream
+from shadow_core.base.settings import KEEP_IDLE
+from shadow_core.cli.load import Stream
 
 MIDWAY_DEADLINE = 600.0
 FAULTS = Path(__file__).resolve().with_name("faults")

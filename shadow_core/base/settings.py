@@ -24,6 +24,9 @@ HANG_TIMEOUT = 10.0
 HOLD_TIMEOUT = 180.0
 DRAIN_TIMEOUT = 30.0
 MAX_SECONDS = 86400
+# Seconds for which a server keeps an idle connection, and for which our clients do. The server
+# resets a request that comes just as it closes one.
+KEEP_ALIVE, KEEP_IDLE = 5.0, 2.0
 
 
 def url(text: str) -> str:
@@ -237,7 +240,7 @@ class Listen:
     ciphers: str | None = None
     refresh_certs: bool = False
     root_path: str = ""  # a prefix under which the engine has its routes too
-    keep_alive: float = 5.0  # seconds for which an idle connection stays open
+    keep_alive: float = KEEP_ALIVE  # seconds for which an idle connection stays open
     max_header_bytes: int | None = None
     json_logs: bool = False
 

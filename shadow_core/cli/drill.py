@@ -10,8 +10,8 @@ import aiohttp
 
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
-from shadow_core.base.settings import Listen
-from shadow_core.cli.load import KEEP_IDLE, Stream
+from shadow_core.base.settings import KEEP_IDLE, Listen
+from shadow_core.cli.load import Stream
 from shadow_core.cli.status import armed_pair, failover_from
 from shadow_core.monitoring.overview import gateway_status
 from shadow_core.protocol import transport

@@ -13,7 +13,7 @@ import aiohttp
 from shadow_core.base import processes
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.logs import log
-from shadow_core.cli.load import KEEP_IDLE
+from shadow_core.base.settings import KEEP_IDLE
 
 KEY_VARIABLE = "SHADOW_ENGINE_API_KEY"
 CHECK_INTERVAL = 1.0

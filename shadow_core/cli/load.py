@@ -8,9 +8,6 @@ from typing import Any
 
 import aiohttp
 
-# A server closes an idle connection after 5 s, and resets a request that comes just then.
-KEEP_IDLE = 2.0
-
 
 @dataclass
 class Stream:

@@ -12,7 +12,7 @@ import aiohttp
 
 from shadow_core.base.logs import log
 from shadow_core.base.processes import background
-from shadow_core.base.settings import Listen
+from shadow_core.base.settings import KEEP_IDLE, Listen
 
 KEY_VARIABLE = "SHADOW_ROUTER_API_KEY"
 CHECK_INTERVAL = 2.0
@@ -81,6 +81,7 @@ class Registration:
     ) -> None:
         key = os.environ.get(KEY_VARIABLE, "").strip()
         self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(keepalive_timeout=KEEP_IDLE),
             headers={"Authorization": f"Bearer {key}"} if key else None,
             timeout=aiohttp.ClientTimeout(total=10),
         )
