@@ -33,28 +33,25 @@ class Sequence:
         self.inherited: dict[str, Any] | None = None  # `meta` as the last engine left it
         self._ends: deque[tuple[int, int]] = deque(maxlen=_LAST_OUTPUTS)  # in tokens and text
 
-    def apply(self, step: Step) -> None:
-        self.text += step.get("text", "")
-        self._apply_but_text(step)
-
-    def _apply_but_text(self, step: Step) -> None:
-        self.tokens.extend(step["tokens"])
-        self.prompt = step.get("prompt", self.prompt)
-        for key, value in step.get("meta", {}).items():
-            if _grows(key, value):
-                self.meta.setdefault(key, []).extend(value)
-            else:
-                self.meta[key] = value
+    def apply(self, *steps: Step) -> None:
+        self.text += "".join([step.get("text", "") for step in steps])  # each addition copies it
+        for step in steps:
+            self.tokens.extend(step["tokens"])
+            self.prompt = step.get("prompt", self.prompt)
+            for key, value in step.get("meta", {}).items():
+                if _grows(key, value):
+                    self.meta.setdefault(key, []).extend(value)
+                else:
+                    self.meta[key] = value
 
     def replay(self, steps: list[Step]) -> None:
         characters = len(self.text)
-        self.text += "".join(step.get("text", "") for step in steps)  # each addition copies it
+        self.apply(*steps)
         for step in steps:
-            self._apply_but_text(step)
             self.replayed += step["tokens"]
             if text := step.get("text"):
                 characters += len(text)
-                self._ends.append((len(self.tokens), characters))
+                self._ends.append((len(self.replayed), characters))
 
     def output(self) -> Output:
         meta = self.meta | {"completion_tokens": len(self.replayed)}

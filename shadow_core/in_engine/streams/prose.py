@@ -8,6 +8,8 @@ import json
 import re
 from collections.abc import Sequence
 
+from shadow_core.protocol.notes import Prose, Step
+
 # Of chats, Messages and Responses.
 _EVENT = re.compile(rb"data: |event: (content_block_delta|response\.\w+_text\.delta)\n")
 _FIELD = re.compile(rb'"(content|reasoning|reasoning_content|text|thinking|delta)": ?(?="[^"])')
@@ -26,6 +28,35 @@ def kind_of(events: Sequence[bytes], text: str) -> bytes | None:
         return None
     is_whole = event.startswith(_spell(text).encode(errors="replace"), field.end())
     return name[0] + field[1] if is_whole else None
+
+
+class Runs:
+    """Finds the runs of prose among one request's outputs, of which one is out at a time."""
+
+    def __init__(self, continues: bool) -> None:
+        self.replayed = 0  # outputs that were prose again
+        self._kind: bytes | None = b"" if continues else None  # the last live one's; b"" is unknown
+        self._has_one_sequence = True
+        self._text = ""
+        self._events: list[bytes] = []
+
+    def begin(self, text: str) -> None:
+        """An output with this new text is about to be formatted."""
+        self._text, self._events = text, []
+
+    def hear(self, event: bytes) -> None:
+        if self._text:
+            self._events.append(event)
+
+    def end_replayed(self) -> None:
+        self.replayed += kind_of(self._events, self._text) is not None
+
+    def end_live(self, call: int, steps: list[Step]) -> Prose | None:
+        """The edge to note before this output's steps, if there is one."""
+        self._has_one_sequence &= call == 0 and all(step["index"] == 0 for step in steps)
+        kind = kind_of(self._events, self._text) if self._has_one_sequence else None
+        earlier, self._kind = self._kind, kind
+        return None if kind == earlier else Prose(follows=kind is not None)
 
 
 def renumbered(events: bytes, counter: str, by: int) -> bytes:

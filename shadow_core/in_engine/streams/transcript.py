@@ -14,7 +14,7 @@ from shadow_core.in_engine.streams.ids import Ids
 from shadow_core.in_engine.streams.past import Past
 from shadow_core.in_engine.streams.readmission import Readmission
 from shadow_core.in_engine.streams.routes import Answers
-from shadow_core.protocol.notes import ERROR_EVENTS, Note, Pins, PromptTokens, Prose, Steps, encode
+from shadow_core.protocol.notes import ERROR_EVENTS, Note, Pins, PromptTokens, Steps, encode
 from shadow_core.protocol.notes import Step as Step
 
 T = TypeVar("T")
@@ -74,11 +74,9 @@ class Transcript:
         self._one_at_a_time = asyncio.Lock()
         self._muted = self._resumed
         self._events: list[bytes] = []
-        self._latest: list[bytes] = []  # the last output's events, muted or not
         self._notes: list[bytes] = []
         self._lost = False
-        self._prose: bytes | None = b"" if notes else None  # the last output's kind; b"" is unknown
-        self._has_one_sequence = True
+        self._prose = prose.Runs(self.continues)
         if notes and not standby:
             readmission.arrive()
 
@@ -142,11 +140,9 @@ class Transcript:
         if not self._lost:
             self._notes.append(encode(_as_note(call, steps)))
 
-    def _note_prose(self, call: int, steps: list[Step], kind: bytes | None) -> None:
-        self._has_one_sequence &= call == 0 and all(step["index"] == 0 for step in steps)
-        if (kind := kind if self._has_one_sequence else None) != self._prose:
-            self._prose = kind
-            self._notes.append(encode(Prose(follows=kind is not None)))
+    def _check_replay(self, call: int) -> None:
+        if call == 0 and self._prose.replayed < self.past.prose_runs:
+            raise CannotContinue("the answer is no longer parsed")
 
     def lose(self) -> None:
         """The engine produced something that no note can rebuild."""
@@ -166,37 +162,33 @@ class Transcript:
         A `parsed` stream never waits, since that would change where its outputs are cut. It is
         replayed faster given `text_of`, which is called once for each output's new text.
         """
-        text_of, replayed_prose = text_of if parsed else None, 0
-
-        def check_replay() -> None:
-            if call == 0 and replayed_prose < self.past.prose_runs:
-                raise CannotContinue("the answer is no longer parsed")
-
+        text_of = text_of if parsed else None
         try:
             if self.stateful and self._events:  # it has opened the response, before any token
                 await self.flush()
             async for output, steps in outputs:
                 if steps is not None:
-                    check_replay()
-                text = text_of and text_of(output)
+                    self._check_replay(call)
+                text = text_of(output) if text_of else ""
                 async with self._one_at_a_time:
-                    self._muted, self._latest = steps is None, []
+                    self._muted = steps is None
+                    self._prose.begin(text)
                     try:
                         yield output
                     finally:
                         self._muted = False
-                    kind = prose.kind_of(self._latest, text) if text else None
-                    if steps is not None:
-                        if text_of:
-                            self._note_prose(call, steps, kind)
+                    if steps is None:
+                        self._prose.end_replayed()
+                    else:
+                        if text_of and (edge := self._prose.end_live(call, steps)):
+                            self._notes.append(encode(edge))
                         self._note(call, steps)
                         await self.flush()
                 if steps is None:
-                    replayed_prose += kind is not None
                     await asyncio.sleep(0)  # a long replay must not hold up other requests
                 elif self._resumed and not parsed:
                     await self._readmission.give_way()
-            check_replay()
+            self._check_replay(call)
         except Exception:
             self._muted = False  # the client must hear how it ended
             raise
@@ -204,7 +196,7 @@ class Transcript:
             await outputs.aclose()
 
     def add_event(self, event: bytes) -> None:
-        self._latest.append(event)
+        self._prose.hear(event)
         if self._muted and not event.startswith(ERROR_EVENTS):
             return
         time = self._pins.time if self._resumed and self._pins else None
