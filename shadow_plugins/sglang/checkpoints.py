@@ -72,11 +72,7 @@ class Checkpoints:
             while len(self._spare) < short and self._answers:
                 self._spare += self._answers.popitem()[1].slots
             self._give_back(max(len(self._spare) - short, 0))
-        free = self._states.free
-        slots = original(count)
-        if len(units := self._states.newly_taken(free)):
-            self._pools.claim(units)
-        return slots
+        return self._pools.take(original, count)
 
     def _has_evictable(self) -> bool:
         return bool(self._tree.tree_core.mamba_evictable_size())

@@ -102,6 +102,15 @@ class Pools:
         for pool in self:
             pool.allocator.shadow_pools = self
 
+    def take(self, allocate: Original, *args: Any, **kwargs: Any) -> Any:
+        """Allocating writes no KV. A call to one pool's allocator may take another's pages too."""
+        before = [(pool, pool.free) for pool in self]
+        result = allocate(*args, **kwargs)
+        for pool, free in before:
+            if len(units := pool.newly_taken(free)):
+                self.claim(units)
+        return result
+
     def forget(self) -> None:
         for pool in self:
             pool.ahead, pool.quarantine = 0, ()
@@ -165,16 +174,10 @@ class Pools:
 
 
 def claim_taken(original: Original, allocator: Any, *args: Any, **kwargs: Any) -> Any:
-    """Allocating writes no KV. A call to one pool's allocator may take the other's pages too."""
     pools: Pools | None = vars(allocator).get("shadow_pools")
     if pools is None:
         return original(allocator, *args, **kwargs)
-    before = [(pool, pool.free) for pool in pools]
-    result = original(allocator, *args, **kwargs)
-    for pool, free in before:
-        if len(units := pool.newly_taken(free)):
-            pools.claim(units)
-    return result
+    return pools.take(original, allocator, *args, **kwargs)
 
 
 class PoolChecksums:
