@@ -1,8 +1,6 @@
 """Following the active engine's prefix cache, and proving it intact before it is used."""
 
 import mmap
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +8,7 @@ import numpy as np
 from shadow_core.in_engine.keeper_link import KeeperLink
 from shadow_core.in_engine.memory.checksums import Checksums
 from shadow_core.in_engine.memory.lease import Lease
+from shadow_core.in_engine.pace import Pace
 from shadow_core.journal.rows import NO_UNITS, Changes, Journal, Units, distinct
 from shadow_core.pages.backend import round_up
 from shadow_core.protocol import engine as orders
@@ -49,9 +48,9 @@ class KeptCache:
     """All of it runs on the scheduler's thread."""
 
     def __init__(
-        self, link: KeeperLink, cache: Cache, checksums: Checksums, replica: int = 0
+        self, link: KeeperLink, cache: Cache, checksums: Checksums, pace: Pace, replica: int = 0
     ) -> None:
-        self._link, self._cache, self._checksums = link, cache, checksums
+        self._link, self._cache, self._checksums, self._pace = link, cache, checksums, pace
         self._replica = replica  # each has a journal of its own
         self._journal: Journal | None = None
         self._lineage = ""
@@ -59,7 +58,6 @@ class KeptCache:
         self._loans = NO_UNITS, np.zeros(0, np.int64)  # of earlier engines, to their peers
         self._unwiped = NO_UNITS
         self.is_checked = True
-        self.checking: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def clear(self, lineage: str) -> bool:
         self._lineage = lineage
@@ -100,7 +98,7 @@ class KeptCache:
             journal.claim(np.flatnonzero(self._recent))
             self._unchecked &= ~self._recent
             # Kernels read past a sequence's end, and a NaN there survives their masks.
-            with self.checking():
+            with self._pace.checking():
                 self._checksums.wipe(np.flatnonzero(~self._unchecked))
         if after_fault or not self._cache.vouches:
             self._check(np.flatnonzero(self._unchecked))
@@ -140,7 +138,7 @@ class KeptCache:
         if self._journal is None or not len(units := units[self._unchecked[units]]):
             return NO_UNITS
         self._unchecked[units] = False
-        with self.checking():
+        with self._pace.checking():
             if len(damaged := self._checksums.damaged(self._journal.unchanged(distinct(units)))):
                 self._journal.claim(damaged)
                 is_lent = np.isin(damaged, self._loans[0])  # it may only lack its sum

@@ -3,8 +3,11 @@
 import math
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from shadow_core.monitoring.heartbeat import SCHEDULER, Heartbeat
+from shadow_core.protocol.engine import WAKE_DEADLINE
 
 # A step gets this much time for each of its tokens, on top of the hang timeout.
 SECONDS_PER_TOKEN = {True: 0.002, False: 0.05}
@@ -18,7 +21,7 @@ class Pace:
     """Steps are alike if their tokens, and their sequences' lengths, are within a factor of two."""
 
     def __init__(self, heartbeat: Heartbeat, on_gpu: bool) -> None:
-        self._heartbeat, self._per_token = heartbeat, SECONDS_PER_TOKEN[on_gpu]
+        self._heartbeat, self._on_gpu = heartbeat, on_gpu
         self._steps: deque[tuple[int, deque[float]]] = deque()  # that the device has in hand
         self._taken: dict[tuple[int, int], deque[float]] = defaultdict(
             lambda: deque(maxlen=REMEMBERED_STEPS)
@@ -28,8 +31,17 @@ class Pace:
     def allow(self, seconds: float = 0) -> None:
         """The scheduler has made progress, and what comes next may take this much longer."""
         tokens = sum(tokens for tokens, _ in self._steps)
-        self._heartbeat.beat(SCHEDULER, seconds + tokens * self._per_token)
+        self._heartbeat.beat(SCHEDULER, seconds + tokens * SECONDS_PER_TOKEN[self._on_gpu])
         self._heartbeat.expect_step(math.inf if seconds else self._late_at)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """A CPU takes seconds to check a large cache."""
+        if not self._on_gpu:
+            self.allow(WAKE_DEADLINE)
+        yield
+        if not self._on_gpu:
+            self.allow()
 
     def step_issued(self, tokens: int, context: int = 0, is_usual: bool = True) -> None:
         """`context` is the tokens that it attends to. An unusual step may load or encode too."""

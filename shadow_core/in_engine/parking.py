@@ -2,8 +2,8 @@
 
 import queue
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from shadow_core.in_engine.keeper_link import KeeperLink, get_ready
 from shadow_core.in_engine.kept_cache import KeptCache
@@ -27,14 +27,12 @@ class Parking:
         self,
         link: KeeperLink,
         cache: KeptCache,
+        pace: Pace,
         wake: Callable[[], None],
-        on_gpu: bool,
         attend: Callable[[float], None] | None = None,
     ) -> None:
         self._cache, self._attend = cache, attend or self._take_order
-        self.pace = Pace(link.heartbeat, on_gpu)
-        if not on_gpu:  # a CPU takes seconds to check a large cache
-            cache.checking = self._unhurried
+        self.pace = pace
         self._follow_at = self._busy_until = 0.0
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._parked = False
@@ -109,9 +107,3 @@ class Parking:
     def _restart(self, _: orders.Restart) -> None:
         self._cache.restart()
         self._parked = False
-
-    @contextmanager
-    def _unhurried(self) -> Iterator[None]:
-        self.pace.allow(orders.WAKE_DEADLINE)
-        yield
-        self.pace.allow()

@@ -7,7 +7,7 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.in_engine import hub, keeper_link, metrics
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.kept_cache import KeptCache
-from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
+from shadow_core.in_engine.pace import CONTROL_ALLOWANCE, Pace
 from shadow_core.in_engine.parking import Parking
 from shadow_core.protocol.engine import OpenHostTier
 from shadow_plugins.sglang import (
@@ -81,8 +81,9 @@ def run_loop(original: Original, scheduler: Any) -> None:
         if tier := worker.rank.host_tier:
             _hierarchy = Hierarchy(scheduler.tree_cache, tier, _ranks)
         if _ranks.is_leader:
-            kept = KeptCache(link, _all_caches, _all_sums, worker.rank.replica)
-            _parking = Parking(link, kept, _ordered.set, worker.rank.on_gpu, _await_order)
+            pace = Pace(link.heartbeat, worker.rank.on_gpu)
+            kept = KeptCache(link, _all_caches, _all_sums, pace, worker.rank.replica)
+            _parking = Parking(link, kept, pace, _ordered.set, _await_order)
             _meetings = Meetings(_parking, _cache, _coupling, place.stages)
             link.before_parking(_meetings.has_parked_for_good)
             if _hierarchy:

@@ -11,7 +11,7 @@ from shadow_core.in_engine import keeper_link, plugin
 from shadow_core.in_engine.choices import Choices
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.kept_cache import KeptCache
-from shadow_core.in_engine.pace import CONTROL_ALLOWANCE
+from shadow_core.in_engine.pace import CONTROL_ALLOWANCE, Pace
 from shadow_core.in_engine.parking import Parking
 from shadow_plugins.vllm import connectors, kv_events, replicas, standby_tokens, standbys, versions
 from shadow_plugins.vllm.cache import BlockCache
@@ -48,7 +48,8 @@ def run_loop(core: Any, original: Original) -> None:
         _events = kv_events.Publisher(link, core, replica)
         _cache, _first = BlockCache(core, _events.report_holdings), FirstSteps(core)
         _choices, _standbys = Choices(link, replica), standbys.Waiting(core, _cache)
-        _kept = KeptCache(link, _cache, _checksums := RankChecksums(core), replica)
+        pace = Pace(link.heartbeat, on_gpu=core.vllm_config.device_config.device_type == "cuda")
+        _kept = KeptCache(link, _cache, _checksums := RankChecksums(core), pace, replica)
         link.heartbeat.is_coupled = replicas.are_coupled(core.vllm_config)
         plugin.hooks().attach(core.scheduler.kv_cache_manager.coordinator, find_hit)
         if _cache.is_recurrent:
@@ -56,9 +57,8 @@ def run_loop(core: Any, original: Original) -> None:
         if link.kv == "shared" and core.scheduler.kv_cache_config.kv_cache_groups:
             link.before_parking(_check_journal_hooks)
         wakeup = (EngineCoreRequestType.WAKEUP, None)
-        on_gpu = core.vllm_config.device_config.device_type == "cuda"
         wake = functools.partial(core.input_queue.put_nowait, wakeup)
-        _parking = Parking(link, _kept, wake, on_gpu, functools.partial(_attend_parked, core))
+        _parking = Parking(link, _kept, pace, wake, functools.partial(_attend_parked, core))
         if core.scheduler.connector is not None:
             _connection = connectors.Connection(core, _cache, _events.report_offloaded)
             _connection.take_orders(link, _parking.dispatch)

@@ -20,6 +20,7 @@ from shadow_core.in_engine.hooks import Hooks
 from shadow_core.in_engine.memory.arena import Arena
 from shadow_core.in_engine.memory.checksums import HostChecksums
 from shadow_core.in_engine.memory.rank import Rank
+from shadow_core.in_engine.pace import Pace
 from shadow_core.in_engine.parking import Parking
 from shadow_core.pages.backend import HOST, PAGE
 from tests.standin import model
@@ -221,8 +222,9 @@ def main(args, link):
                     time.sleep(0.5)
         others = meet_ranks(args["nnodes"] - 1)
         cache, inbox, running = Cache(device), queue.SimpleQueue(), {}
-        kept = kept_cache.KeptCache(me, cache, device.checksums)
-        parking = Parking(me, kept, lambda: inbox.put({}), on_gpu=False)
+        pace = Pace(me.heartbeat, on_gpu=False)
+        kept = kept_cache.KeptCache(me, cache, device.checksums, pace)
+        parking = Parking(me, kept, pace, lambda: inbox.put({}))
         if quirk.startswith("!"):  # on waking
             device.promoted = lambda _: misbehave(parking, quirk)
         threading.Thread(
