@@ -107,6 +107,14 @@ def test_recurrent_state_is_kept_with_a_drafter_from_vllm_0_32(model):
 
 @pytest.mark.engine
 @pytest.mark.extended
+def test_sglangs_decode_engine_is_told_what_it_lacks(model):
+    verdict = doctor(*start("sglang"), model, "--disaggregation-mode", "decode", "--pp-size", 2)
+    assert verdict["cache"] == "off" and len(verdict["refused"]) == 2
+    assert "--pp-size" in verdict["refused"][0] and "backend mooncake" in verdict["refused"][1]
+
+
+@pytest.mark.engine
+@pytest.mark.extended
 def test_what_sglang_cannot_parse_is_refused(model):
     verdict = doctor(*start("sglang"), model, "--no-such-option")
     assert not verdict["parsed"] and "--no-such-option" in verdict["refused"][0]

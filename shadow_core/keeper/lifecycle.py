@@ -219,6 +219,7 @@ class Lifecycle:
         await self._pass_far()
         if self._quarantined:
             await self._order(orders.Release())
+        await self._crew.poll(orders.OpenToPeers(bool(self._fence.terms)))
         await self._crew.poll(orders.OpenHostTier(self._after_fault))
         await self._crew.poll(hosts.Settled())
 

@@ -196,6 +196,12 @@ class OpenHostTier(Order[None]):
     after_fault: bool
 
 
+class OpenToPeers(Order[None]):
+    """Earlier engines are gone, so those of other workers may be told of this one."""
+
+    took_over: bool
+
+
 class Unpark(Order[None]):
     """For an engine that parked in the middle of its start: finish it."""
 

@@ -17,13 +17,15 @@ ATTRIBUTES = {
     f"{_SRT}.plugins:": "load_plugins",
     f"{_SRT}.server_args:": "ServerArgs prepare_server_args",
     # The HTTP server.
-    f"{_MANAGERS}.io_struct:": "FreezeGCReq",
+    f"{_MANAGERS}.io_struct:": "AbortReq FreezeGCReq",
     f"{_MANAGERS}.io_struct:BatchStrOutput": "dp_ranks rids",
-    f"{_MANAGERS}.io_struct:GenerateReqInput": "parallel_sample_num stream",
+    f"{_MANAGERS}.io_struct:GenerateReqInput": """
+        bootstrap_host bootstrap_port bootstrap_room parallel_sample_num rid stream""",
     f"{_MANAGERS}.io_struct:TokenizedGenerateReqInput": """
         input_ids return_logprob rid routed_dp_rank sampling_params""",
     f"{_MANAGERS}.tokenizer_manager:ReqState": "finished output_ids text",
-    f"{_MANAGERS}.tokenizer_manager:TokenizerManager": "rid_to_state tokenizer",
+    f"{_MANAGERS}.tokenizer_manager:TokenizerManager": """
+        _dispatch_to_scheduler abort_request rid_to_state tokenizer""",
     f"{_SRT}.sampling.sampling_params:SamplingParams": """
         custom_params max_new_tokens min_new_tokens skip_special_tokens stop_regex_strs""",
     f"{_SRT}.server_args:ServerArgs": "max_mamba_cache_size<1 resolved_dict>=1",
@@ -35,12 +37,13 @@ ATTRIBUTES = {
     # The scheduler and its requests.
     f"{_MANAGERS}.scheduler:Scheduler": """
         batch_result_processor enable_overlap<1 flush_cache flush_wrapper forward_stream_ctx
-        handle_freeze_gc kv_events_publisher
+        chunked_req disagg_decode_prealloc_queue disaggregation_mode get_next_batch_to_run
+        handle_freeze_gc kv_events_publisher last_batch
         is_fully_idle is_hybrid_ssm running_batch spec_algorithm token_to_kv_pool_allocator
         tp_worker tree_cache waiting_queue""",
     f"{_MANAGERS}.schedule_policy:": "CLIP_MAX_NEW_TOKENS<1",
     f"{_MANAGERS}.scheduler_components.prefill_admission:": "CLIP_MAX_NEW_TOKENS>=1",
-    f"{_MANAGERS}.scheduler_components.request_list:IndexedReqList": "reorder>=1",
+    f"{_MANAGERS}.scheduler_components.request_list:IndexedReqList": "kind>=1 reorder>=1",
     f"{_SRT}.layers.logits_processor:LogitsProcessorOutput": "next_token_logits",
     f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo": "facts>=1 is_all_greedy<1",
     f"{_SRT}.sampling.sampling_batch_info:SamplingFacts": "all_greedy>=1",
@@ -55,6 +58,7 @@ ATTRIBUTES = {
         kv_committed_len|kv mamba_pool_idx|kv req_pool_idx|kv
         reasoning_tokens retracted_stain retraction_count return_logprob send_token_offset
         cur_decode_ids_len<1 read_offset<1 surr_and_decode_ids<1 surr_offset<1
+        bootstrap_host bootstrap_port time_stats
         sampling_params rid set_finish_with_abort skip_radix_cache_insert to_finish
         bidir_prefix_len>=1 bind_multimodal_cache_namespace>=1 cache_salt>=1
         media_prefix_enabled>=1 media_prefix_identity>=1 mm_cache_proof>=1""",
@@ -124,6 +128,19 @@ ATTRIBUTES = {
     f"{_CACHE}.base_prefix_cache:BasePrefixCache": "take_events",
     f"{_MANAGERS}.scheduler_components.kv_events_publisher:SchedulerKvEventsPublisher": """
         kv_events_config""",
+    # Disaggregation.
+    f"{_SRT}.disaggregation.common.conn:CommonKVManager": "_handle_node_failure",
+    f"{_SRT}.disaggregation.decode:DecodePreallocQueue": "kv_manager",
+    f"{_SRT}.disaggregation.utils:DisaggregationMode": "value?",
+    f"{_SRT}.environ:": "envs",
+    f"{_SRT}.environ:Envs": """
+        SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE""",
+    f"{_MANAGERS}.io_struct:AbortReq": "abort_all rid",
+    f"{_MANAGERS}.schedule_batch:": "FINISH_ABORT",
+    f"{_MANAGERS}.scheduler_components.request_list:": "move>=1",
+    f"{_SRT}.observability.req_time_stats:SchedulerReqTimeStats": "set_wait_queue_entry_time",
+    f"{_SRT}.utils.network:": "NetworkAddress",
+    f"{_SRT}.utils.network:NetworkAddress": "to_host_port_str",
     # Recurrent state.
     f"{_CACHE}.allocator.mamba:MambaSlotAllocator": "alloc device free free_slots size",
     f"{_CACHE}.memory_pool:HybridLinearKVPool": "full_kv_pool",

@@ -44,15 +44,14 @@ def _is_on(variable: str) -> bool:
 
 
 def unsupported(args: argparse.Namespace) -> dict[str, Any]:
-    from shadow_plugins.sglang import host_pool, kv_events
+    from shadow_plugins.sglang import disaggregation, host_pool, kv_events
 
     found = settings.in_use(args, _SWITCHES, _COUNTS) | kv_events.unsupported(args)
-    found |= host_pool.unsupported(args)
+    found |= host_pool.unsupported(args) | disaggregation.unsupported(args)
     found["--pp-size with DP attention"] = args.pp_size > 1 and versions.couples_replicas(args)
     found |= {name: _is_on(name) for name in _VARIABLES}
     found["SGLANG_GRPC_PORT"] = os.environ.get("SGLANG_GRPC_PORT")
     for name, usual in (
-        ("disaggregation_mode", "null"),
         ("decoupled_spec_role", "null"),
         ("weight_cache_mode", "off"),
         ("load_publish_endpoint", "off"),

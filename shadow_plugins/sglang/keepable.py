@@ -7,6 +7,7 @@ from shadow_plugins.sglang.pools import allocators_of
 
 # Those that keep nothing for a prefix but KV, at the same slots as the model's own.
 DRAFTERS = ("EAGLE", "EAGLE3", "FROZEN_KV_MTP", "NGRAM", "STANDALONE")
+DECODING_WITHOUT = "a decode engine needs --disaggregation-decode-enable-radix-cache"
 # Subclasses have more to them, such as an index, and are not kept.
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
 _POOLS = ("MHATokenToKVPool", "MLATokenToKVPool", "SWAKVPool")
@@ -18,11 +19,15 @@ def why_not(
     """The shared pools are those whose memory is ours: the model's, and any draft model's."""
     tree, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
     parts = allocators_of(allocator)
+    if tree.disable and versions.role_of(scheduler) == "decode":
+        return DECODING_WITHOUT
     if tree.disable:
         return "the radix cache is turned off"
     has_states = bool(scheduler.is_hybrid_ssm)
     if has_states and (option := _puts_states_in_doubt(tree.req_to_token_pool, shared_states)):
         return f"recurrent state is not kept with {option}"
+    if versions.role_of(scheduler) and (has_states or len(parts) > 1):
+        return "recurrent state and sliding windows are not kept in disaggregation"
     if has_states and stages > 1:
         return "recurrent state is not kept in a pipeline"
     if (drafter := getattr(scheduler.spec_algorithm, "name", None)) not in ("NONE", *DRAFTERS):

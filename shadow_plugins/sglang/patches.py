@@ -17,7 +17,8 @@ _PAGED = f"{_ALLOCATOR}.paged:PagedTokenToKVPoolAllocator"
 _STATES = f"{_ALLOCATOR}.mamba:MambaSlotAllocator"
 _HOST_POOL = f"{_CACHE}.pool_host.base:HostKVCache"
 _UNIFIED = versions.UNIFIED
-_EVENTS = "sglang.srt.disaggregation.kv_events:ZmqEventPublisher"
+_APART = "sglang.srt.disaggregation"
+_EVENTS = f"{_APART}.kv_events:ZmqEventPublisher"
 _CONFIGURATOR = f"{_CACHE}.kv_cache_configurator:KVCacheConfigurator"
 _BOOTSTRAP = "sglang.srt.distributed.bootstrap"
 
@@ -42,12 +43,14 @@ def table() -> list[Hook]:
         server,
         sizing,
         streams,
+        transfers,
         worker,
     )
     from shadow_plugins.sglang.cache import PageCache
     from shadow_plugins.sglang.checkpoints import Checkpoints
     from shadow_plugins.sglang.hierarchy import Hierarchy
     from shadow_plugins.sglang.pools import Pool
+    from shadow_plugins.sglang.transfers import OwnPrompts
 
     return [
         *COMMAND_LINE,
@@ -109,7 +112,10 @@ def table() -> list[Hook]:
             ("self", "recv_reqs"),
         ),
         Hook(f"{_SCHEDULER}.process_input_requests", scheduler.take_requests),
-        Hook(f"{_SCHEDULER}.get_next_batch_to_run", scheduler.plan_batch),
+        Hook(
+            f"{_SCHEDULER}.get_next_batch_to_run|{_SCHEDULER}.get_next_disagg_prefill_batch_to_run",
+            scheduler.plan_batch,
+        ),
         Hook(f"{_SCHEDULER}.run_batch", scheduler.run_batch, ("self", "batch")),
         Hook(f"{_SCHEDULER}.process_batch_result", scheduler.finish_batch, ("self", "batch")),
         Hook(f"{_SCHEDULER}._add_request_to_queue", scheduler.queue_request, ("self", "req")),
@@ -135,6 +141,31 @@ def table() -> list[Hook]:
         Hook(f"{_EVENTS}._socket_setup", kv_events.leave_to_relay, fires=False),
         Hook(f"{_EVENTS}._publisher_thread", kv_events.leave_to_relay, fires=False),
         Hook(f"{_EVENTS}.publish", kv_events.publish, ("self", "events"), fires=False),
+        # Disaggregation.
+        Hook(
+            f"{_APART}.nixl.conn:NixlKVManager.register_buffer_to_engine",
+            transfers.register,
+            ("self",),
+            fires=False,
+            optional=True,  # `transfers.prepare` requires it
+        ),
+        Hook(
+            f"{_SCHEDULER}.get_next_disagg_decode_batch_to_run",
+            scheduler.plan_decoding,
+            ("self", "running_batch"),
+            fires=False,
+        ),
+        Hook(
+            f"{_APART}.decode:DecodePreallocQueue.add", OwnPrompts.add, fires=False, one_object=True
+        ),
+        Hook(
+            f"{_APART}.common.conn:CommonKVManager.try_ensure_parallel_info"
+            f"|{_APART}.common.conn:CommonKVReceiver._get_bootstrap_info_from_server"
+            f"|{_APART}.common.conn:CommonKVReceiver.query_prefill_dp_ranks"
+            f"|{_SCHEDULER}._wait_sends_drained",
+            scheduler.wait_for_peer,
+            fires=False,
+        ),
         # Its cache, where that is kept. `PageCache.check_hooks` says which must then fire.
         Hook(f"{_ALLOCATOR}.token:TokenToKVPoolAllocator.alloc", pools.claim_taken, fires=False),
         Hook(f"{_PAGED}.alloc", pools.claim_taken, fires=False),

@@ -40,6 +40,8 @@ def parse(words: list[str]) -> argparse.Namespace:
 def _cache(args: argparse.Namespace) -> tuple[str, str] | None:
     if args.disable_radix_cache:
         return "off", "the radix cache is turned off"
+    if args.disaggregation_mode == "decode" and not args.disaggregation_decode_enable_radix_cache:
+        return "off", keepable.DECODING_WITHOUT
     drafter = str(args.speculative_algorithm or "").upper()
     if drafter not in ("", "NEXTN", *keepable.DRAFTERS):  # NEXTN is EAGLE
         return "cold", f"it is not kept with {drafter} speculative decoding"
@@ -48,6 +50,9 @@ def _cache(args: argparse.Namespace) -> tuple[str, str] | None:
 
 def describe(args: argparse.Namespace) -> dict[str, Any]:
     doubts_states = args.pp_size > 1 or any(map(vars(args).get, _STATES_IN_DOUBT.split()))
+    cold = ["recurrent state"] if doubts_states else []
+    if args.disaggregation_mode != "null":
+        cold = ["recurrent state", "sliding windows"]
     return {
         "unsupported": command.unsupported(args),
         "listen": command.listen_of(args),
@@ -56,5 +61,5 @@ def describe(args: argparse.Namespace) -> dict[str, Any]:
         "revision": args.revision,
         "overrides": json.loads(args.json_model_override_args),
         "cache": _cache(args),
-        "families": {"recurrent state": "cold"} if doubts_states else {},
+        "families": dict.fromkeys(cold, "cold"),
     }

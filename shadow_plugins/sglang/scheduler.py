@@ -9,7 +9,7 @@ from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.kept_cache import KeptCache
 from shadow_core.in_engine.pace import CONTROL_ALLOWANCE, Pace
 from shadow_core.in_engine.parking import Parking
-from shadow_core.protocol.engine import OpenHostTier
+from shadow_core.protocol.engine import Connect, OpenHostTier
 from shadow_plugins.sglang import (
     gathering,
     keepable,
@@ -18,6 +18,7 @@ from shadow_plugins.sglang import (
     ranks,
     replicas,
     resume,
+    transfers,
     versions,
     worker,
 )
@@ -27,6 +28,8 @@ from shadow_plugins.sglang.lockstep import AllCaches, AllChecksums, Notice
 from shadow_plugins.sglang.meetings import Meetings
 from shadow_plugins.sglang.pools import PoolChecksums
 
+PEER_ALLOWANCE = 10.0
+
 _cache: PageCache
 _sums: PoolChecksums
 _all_caches: AllCaches
@@ -34,6 +37,7 @@ _all_sums: AllChecksums
 _ranks: ranks.Ranks  # of this replica
 _coupling: replicas.Coupling | None = None
 _hierarchy: Hierarchy | None = None
+_own_prompts: transfers.OwnPrompts | None = None
 # The leader's:
 _parking: Parking | None = None
 _meetings: Meetings
@@ -51,7 +55,7 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
 
 def run_loop(original: Original, scheduler: Any) -> None:
     global _cache, _sums, _all_caches, _all_sums, _ranks, _coupling, _parking, _meetings, _events
-    global _hierarchy
+    global _hierarchy, _own_prompts
     from sglang.srt.managers.io_struct import FreezeGCReq
 
     link = keeper_link.connect()
@@ -62,6 +66,8 @@ def run_loop(original: Original, scheduler: Any) -> None:
             _coupling, link.heartbeat.is_coupled = replicas.Coupling(_ranks.count), True
         if not worker.rank.kv.size:
             raise ShadowError("SGLang made its KV cache in a way that our hooks do not cover")
+        if versions.role_of(scheduler):
+            _own_prompts = transfers.prepare(scheduler)
         reason = keepable.why_not(scheduler, worker.pools, worker.states, place.stages)
         worker.rank.defer_kv(reason)
         if link.kv == "shared":
@@ -80,6 +86,7 @@ def run_loop(original: Original, scheduler: Any) -> None:
         _all_caches, _all_sums = AllCaches(_ranks, _cache, _events), AllChecksums(_ranks, _sums)
         if tier := worker.rank.host_tier:
             _hierarchy = Hierarchy(scheduler.tree_cache, tier, _ranks)
+        register = _ranks.offer(transfers.connect)
         if _ranks.is_leader:
             pace = Pace(link.heartbeat, worker.rank.on_gpu)
             kept = KeptCache(link, _all_caches, _all_sums, pace, worker.rank.replica)
@@ -88,6 +95,8 @@ def run_loop(original: Original, scheduler: Any) -> None:
             link.before_parking(_meetings.has_parked_for_good)
             if _hierarchy:
                 link.offer(OpenHostTier, _hierarchy.open, _parking.dispatch)
+            if versions.role_of(scheduler):
+                link.offer(Connect, lambda _: register()[0], _parking.dispatch)
             link.on_tick = lambda: None  # the loop turns at least once a second by itself
         else:
             link.before_parking(keeper_link.get_ready)
@@ -124,6 +133,8 @@ def take_requests(original: Original, scheduler: Any, requests: Any) -> Any:
     if _parking and any("Tokenized" not in type(request).__name__ for request in requests):
         _parking.pace.allow(CONTROL_ALLOWANCE)
     result = original(scheduler, requests)
+    if _own_prompts:
+        _own_prompts.heed_aborts(requests)
     if _parking:
         _parking.pace.allow()
     return result
@@ -142,12 +153,29 @@ def _heed(notice: Notice) -> None:
 
 
 def plan_batch(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    _meet_if_due()
+    with gathering.admitting(scheduler):
+        return original(scheduler, *args, **kwargs)
+
+
+def plan_decoding(original: Original, scheduler: Any, running_batch: Any) -> Any:
+    assert _own_prompts is not None
+    _meet_if_due()
+    return _own_prompts.plan(lambda: original(scheduler, running_batch), running_batch)
+
+
+def wait_for_peer(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """SGLang may wait seconds for the other engine, with a step in hand."""
+    if _parking and threading.current_thread() is threading.main_thread():
+        _parking.pace.allow(PEER_ALLOWANCE)
+    return original(*args, **kwargs)
+
+
+def _meet_if_due() -> None:
     global _meeting_is_due
     if _meeting_is_due:
         _meeting_is_due = False
         _ranks.meeting(_obey)
-    with gathering.admitting(scheduler):
-        return original(scheduler, *args, **kwargs)
 
 
 def _obey() -> None:
@@ -162,6 +190,8 @@ def _obey() -> None:
 
 def queue_request(original: Original, scheduler: Any, request: Any, *args: Any, **kw: Any) -> Any:
     if not request.retraction_count:
+        if transfers.is_alone(request):  # SGLang takes its KV to be junk
+            request.skip_radix_cache_insert = request.positional_embed_overrides is not None
         resume.restore_request(scheduler, request)
         gathering.note_queued(request)
         if _hierarchy:

@@ -8,7 +8,7 @@ from shadow_core.in_engine import hub, identity, keeper_link, metrics, snapshot
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import frontend
 from shadow_core.in_engine.streams.routes import USUAL, Answers, Change, Routes, Stored
-from shadow_plugins.sglang import versions
+from shadow_plugins.sglang import disaggregation, versions
 
 _REFUSED = """
     /update_weights_from_disk /update_weights_from_tensor /update_weights_from_distributed
@@ -60,6 +60,7 @@ def read_options(original: Original, cls: Any, args: argparse.Namespace) -> Any:
         if args.enable_trace:
             frontend.refuse_standbys("tracing")
         _take_own_ports(args)
+        disaggregation.take_role(args)
         if args.enable_hierarchical_cache:
             versions.choose_hierarchy(args)
         metrics.keep_apart(needed=args.enable_metrics)

@@ -12,7 +12,7 @@ from typing import Any
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import head_start, transcript
 from shadow_core.in_engine.streams.transcript import CannotContinue, Transcript
-from shadow_plugins.sglang import versions
+from shadow_plugins.sglang import disaggregation, versions
 from shadow_plugins.sglang.resume import PAST, Past
 from shadow_plugins.sglang.sequences import Output, Sequence
 
@@ -86,8 +86,12 @@ class Call:
                     elif (sequence := self.sequence(output.get("index", 0))).complete(output):
                         yield output, [sequence.note(output)]
         finally:
-            for rid in self.rids:
-                _unstreamed.pop(rid, None)
+            self.start_over()
+
+    def start_over(self) -> None:
+        """The scheduler has none of its sequences now."""
+        while self.rids:
+            _unstreamed.pop(self.rids.pop(), None)
 
 
 def _hand_over(sequence: Sequence, manager: Any, tokenized: Any) -> Past:
@@ -122,7 +126,13 @@ def _has_parser(scope: Any) -> bool:
 
 
 def generate(original: Original, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    source = original(manager, request, *args, **kwargs)
+    def start() -> Any:
+        if (call := _calling.get()) is not None and call.request is request:
+            call.start_over()
+        return original(manager, request, *args, **kwargs)
+
+    role = disaggregation.role
+    source = role.generate(manager, request, start) if role else start()
     if (record := transcript.current.get()) is None:
         return source
     call = Call(record, request)

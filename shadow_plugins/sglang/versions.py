@@ -136,6 +136,25 @@ def put_first(queue: Any, is_first: Callable[[Any], bool]) -> None:
         queue.reorder(ordered)
 
 
+def queue_like(queue: Any) -> Any:
+    return [] if before_1_0() else type(queue)(queue.kind)
+
+
+def enqueue(queue: Any, request: Any) -> None:
+    if before_1_0():
+        queue.append(request)
+    else:
+        from sglang.srt.managers.scheduler_components.request_list import move
+
+        move([request], queue)
+
+
+def role_of(scheduler: Any) -> str | None:
+    """In disaggregated serving."""
+    role: str = scheduler.disaggregation_mode.value
+    return None if role == "null" else role
+
+
 def is_greedy(sampling: Any) -> bool:
     """Of a whole batch."""
     return bool(sampling.is_all_greedy if before_1_0() else sampling.facts.all_greedy)

@@ -41,7 +41,8 @@ def answer(worker, prompt, **fields):
 def logprobs(stream):
     assert stream.finished().done and stream.error is None
     choices = [choice for event in stream.events for choice in event["choices"]]
-    return [value for choice in choices for value in choice["logprobs"]["token_logprobs"]]
+    parts = filter(None, (choice["logprobs"] for choice in choices))  # an event may have no token
+    return [value for part in parts for value in part["token_logprobs"]]
 
 
 def rank(engine, number):

@@ -2,6 +2,7 @@
 
 It stands in only for kernels. If $BRAKES/damage-PID names a slot, that process's next step writes
 over it, in the window's pool where there is one. If $BRAKES/hang-PID exists, that step never ends.
+While $BRAKES/hold exists, a prefill engine sends a prompt's KV but not its first token.
 """
 
 import functools
@@ -100,6 +101,20 @@ def _run_batch(original, scheduler, *args, **kwargs):
     return original(scheduler, *args, **kwargs)
 
 
+def _make_agent(original, agent, *args, **kwargs):
+    """SGLang tells NIXL that its KV is on a GPU."""
+    original(agent, *args, **kwargs)
+    agent.nixl_mems["VRAM"] = agent.nixl_mems["DRAM"]
+
+
+def _finish_transfer(original, *args, **kwargs):
+    if (hold := Path(os.environ["BRAKES"], "hold")).exists():
+        hold.write_text("held")
+    while hold.exists():
+        time.sleep(0.01)
+    return original(*args, **kwargs)
+
+
 def _start_scheduler(original, *args, **kwargs):
     allocate_without_triton()
     if "TRITON_INTERPRET" in os.environ:
@@ -118,6 +133,8 @@ def register():
         f"{_NATIVE}.get_cuda_graph_seq_len_fill_value": lambda *_: 1,
         "sglang.srt.layers.moe.fused_moe_native:moe_forward_native": _mix_experts,
         "sglang.srt.layers.moe.token_dispatcher.standard:get_device": lambda *_: "cpu",
+        "nixl_cu13._api:nixl_agent.__init__": _make_agent,
+        "sglang.srt.disaggregation.nixl.conn:NixlKVManager.send_aux": _finish_transfer,
         "sglang.srt.models.lfm2:causal_conv1d_fn": _convolve_prompts,
         "sglang.srt.models.lfm2:causal_conv1d_update": _convolve_tokens,
     }
