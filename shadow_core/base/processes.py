@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple, NoReturn
 
 import uvloop
 
-from shadow_core.base import logs
+from shadow_core.base import kernel, logs
 from shadow_core.base.errors import EXIT_DIED, EXIT_REFUSED, ShadowError, TransientError
 
 TETHER_VARIABLE = "SHADOW_ENGINE_TETHER"
@@ -145,7 +145,7 @@ class Child:
         """The leader's exit code, negative for a signal. It is left unreaped."""
         while True:
             with suppress(OSError):  # out of descriptors, which says nothing of the child
-                pidfd = os.pidfd_open(self.pid)
+                pidfd = kernel.pidfd(self.pid)
                 break
             await asyncio.sleep(0.1)
         try:

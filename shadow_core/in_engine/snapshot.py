@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from shadow_core.base import kernel
 from shadow_core.in_engine import proposal
 from shadow_core.in_engine.hooks import Original
 from shadow_core.protocol import records
@@ -53,7 +54,8 @@ class Snapshot:
             return None
         if path not in self._files and os.path.getsize(path) <= LARGEST_FILE:
             with suppress(PermissionError):  # the engine will say so
-                contents, fd = Path(path).read_bytes(), os.memfd_create("shadow-engine-file", 0)
+                contents, fd = Path(path).read_bytes(), kernel.memory_file("shadow-engine-file")
+                os.set_inheritable(fd, True)
                 with open(fd, "wb", closefd=False) as copy:
                     copy.write(contents)
                 self._files[path] = proposal.hold(fd)

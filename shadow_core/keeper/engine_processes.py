@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from shadow_core.base import kernel
 from shadow_core.base.processes import (
     CRASH_SIGNALS,
     Child,
@@ -144,7 +145,7 @@ class EngineProcesses:
 
     async def attend(self, channel: Channel, pid: int, tether: int, shared: int) -> None:
         """Listen to one process for as long as it lives."""
-        handles = os.pidfd_open(pid), shared
+        handles = kernel.pidfd(pid), shared
         process = LinkedProcess(
             pid=pid, send=channel.send, heartbeat=Heartbeat(shared), tether=tether, handles=handles
         )
@@ -174,7 +175,7 @@ class EngineProcesses:
             with suppress(OSError, psutil.Error):
                 ended = helper.status() == psutil.STATUS_ZOMBIE and not was_killed(helper)
                 if helper.pid not in linked and not ended:
-                    watch = self._watch_helper(helper.pid, os.pidfd_open(helper.pid))
+                    watch = self._watch_helper(helper.pid, kernel.pidfd(helper.pid))
                     self._watches.append(background(watch))
 
     async def _watch_helper(self, pid: int, pidfd: int) -> None:

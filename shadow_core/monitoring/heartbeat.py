@@ -13,6 +13,8 @@ import time
 from collections.abc import Sequence
 from typing import Self
 
+from shadow_core.base import kernel
+
 TICK = 0.25  # seconds between a process's beats
 PROCESS, SCHEDULER, FRONTEND = range(3)
 
@@ -37,7 +39,7 @@ class Heartbeat:
     @classmethod
     def create(cls) -> tuple[Self, int]:
         """The calling thread's heartbeat, and the descriptor by which others can see it."""
-        fd = os.memfd_create("shadow-engine-heartbeat")
+        fd = kernel.memory_file("shadow-engine-heartbeat")
         os.ftruncate(fd, ctypes.sizeof(_Layout))
         heartbeat = cls(fd)
         attributes = ctypes.create_string_buffer(64)

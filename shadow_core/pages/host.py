@@ -1,12 +1,12 @@
 """Host pages through memfd and mmap."""
 
 import ctypes
-import fcntl
 import mmap
 import os
 
 import psutil
 
+from shadow_core.base import kernel
 from shadow_core.base.errors import OutOfMemory
 from shadow_core.pages.backend import HOST
 
@@ -31,9 +31,9 @@ class HostBackend:
     def create(self, size: int) -> int:
         if size > self.memory()[0]:  # a memfd fills lazily, and would fail later with a signal
             raise OutOfMemory("the host is out of memory")
-        fd = os.memfd_create("shadow-engine", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = kernel.memory_file("shadow-engine")
         os.ftruncate(fd, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        kernel.seal_size(fd)
         return fd
 
     def reserve(self, size: int) -> int:

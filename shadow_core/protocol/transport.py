@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Self
 
+from shadow_core.base import kernel
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.logs import log
 from shadow_core.base.processes import readable
@@ -47,7 +48,7 @@ class Channel:
         data = records.encode(record)
         if len(data) <= MAX_PACKET:
             return self._send(data, fds)
-        with open(os.memfd_create("shadow-engine-record"), "wb", buffering=0) as file:
+        with open(kernel.memory_file("shadow-engine-record"), "wb", buffering=0) as file:
             file.write(data)
             return self._send(_IN_FILE, [*fds, file.fileno()])
 

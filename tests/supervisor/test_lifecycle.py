@@ -39,6 +39,26 @@ def test_a_signal_leaves_no_process(standin, number, when):
     assert "no worker runs" in cli("status", "--dir", worker.folder).stderr
 
 
+CONDAS_PYTHON = """
+import fcntl, os, signal
+for module in (fcntl, os, signal):
+    for name in dir(module):
+        if any(word in name.upper() for word in ("PIDFD", "MEMFD", "MFD_", "SEAL")):
+            delattr(module, name)
+"""
+
+
+@slow
+def test_a_python_built_against_an_old_c_library_will_do(standin, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(CONDAS_PYTHON)
+    (config := tmp_path / "config.json").write_text("{}")
+    worker = standin("--config", config, env={"PYTHONPATH": str(tmp_path)})
+    worker.armed()
+    stream = Stream(worker.url, {"prompt": "s", "max_tokens": 100}).after(3)
+    worker.kill()
+    assert stream.finished().text() == expected("s", 100)
+
+
 @slow
 def test_a_port_or_folder_in_use_is_refused(worker, standin, spawn):
     assert f":{worker.port}" in refusal(standin(port=worker.port))
