@@ -181,3 +181,6 @@ class Folder:
         """Become this folder's only process of a role, for as long as this process lives."""
         if try_lock(self.path / f"{role}.lock") is None:
             raise ShadowError(f"{self.path} is in use: its {role} is already running")
+
+    def is_claimed(self, role: str) -> bool:
+        return is_locked(self.path / f"{role}.lock")

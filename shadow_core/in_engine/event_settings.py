@@ -1,6 +1,5 @@
 """From an engine's `--kv-events-config` to the relay's settings. The engines' fields are alike."""
 
-import argparse
 from typing import Any
 
 import msgspec
@@ -9,10 +8,9 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.base.settings import KvEvents
 
 
-def unsupported(config: Any, args: argparse.Namespace) -> dict[str, Any]:
+def unsupported(config: Any) -> dict[str, Any]:
     given = [str(config.endpoint), str(config.replay_endpoint)]
     found = {
-        "with --shadow-join": vars(args).get("shadow_join"),
         "with a publisher other than zmq": config.publisher != "zmq",
         "with port 0": any(endpoint.endswith(":0") for endpoint in given),
         "with inproc://": any(endpoint.startswith("inproc") for endpoint in given),

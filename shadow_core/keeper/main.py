@@ -19,6 +19,7 @@ from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
 from shadow_core.base.processes import background
 from shadow_core.base.settings import Spec
+from shadow_core.keeper import joined_events
 from shadow_core.keeper.crash_reporter import CrashReporter
 from shadow_core.keeper.crew import Crew, Member
 from shadow_core.keeper.custody import Custody
@@ -101,8 +102,12 @@ class Keeper(Custody):
         self._announce()
 
     async def _live(self) -> None:
+        if self._spec.options.join:
+            await joined_events.check_settings(self._roster, self._state())
         await self._deputies.wait_for_all()
         await self._lifecycle.park()
+        if self._spec.options.join and self._spec.kv_events:
+            await joined_events.wait_for_relay(self._folder, self._progress)
         self._term.lineage = self._lifecycle.ancestry.lineage
         if self._spec.parks_early:
             self._watchdog.starting("parked", waiting=True)
@@ -182,6 +187,7 @@ class Keeper(Custody):
             is_spare=self._is_spare,
             needs_devices=any(member.device for member in self._crew.members()),
             servers=self._spec.servers,
+            kv_events=self._spec.kv_events,
         )
 
     def _note_url(self, url: str) -> None:

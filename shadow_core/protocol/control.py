@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from shadow_core.base.settings import FIRST_EDITION, Listen, Spec
+from shadow_core.base.settings import FIRST_EDITION, KvEvents, Listen, Spec
 from shadow_core.protocol import records
 from shadow_core.protocol.history import History, Outcomes, Term
 from shadow_core.protocol.hosts import Part
@@ -62,6 +62,7 @@ class State(Record):
     is_spare: bool = False  # it may not use its devices until the shadow is promoted or dies
     needs_devices: bool = False  # on any host: its ranks have accepted its settings
     servers: int = 1
+    kv_events: KvEvents | None = None
 
     @property
     def is_draining(self) -> bool:

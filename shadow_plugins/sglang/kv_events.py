@@ -34,7 +34,7 @@ def _config(text: str | None) -> Any:
 
 def unsupported(args: argparse.Namespace) -> dict[str, Any]:
     config = args.kv_events_config and _config(args.kv_events_config)
-    return event_settings.unsupported(config, args) if config else {}
+    return event_settings.unsupported(config) if config else {}
 
 
 def settings_of(args: argparse.Namespace) -> KvEvents | None:

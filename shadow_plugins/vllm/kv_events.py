@@ -22,7 +22,7 @@ def _is_on(config: Any) -> bool:
 
 def unsupported(args: argparse.Namespace) -> dict[str, Any]:
     config = args.kv_events_config
-    return event_settings.unsupported(config, args) if _is_on(config) else {}
+    return event_settings.unsupported(config) if _is_on(config) else {}
 
 
 def settings_of(args: argparse.Namespace) -> KvEvents | None:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 
 import psutil
@@ -37,6 +38,7 @@ class Pod(View):
         command = {
             "gms": [*CLI, "gms", "--dir", self.folder, "--device", "host"],
             "gateway": [*CLI, "gateway", "--dir", self.folder, *address],
+            "relay": [*CLI, "relay", "--dir", self.folder],
             "engine": [*STANDIN, "--shadow-join", "--shadow-dir", self.folder, *address],
         }[part]
         return self.spawn(*command, *flags)
@@ -99,6 +101,36 @@ def test_parts_may_come_in_any_order_and_go_one_by_one(pod):
     assert other.process.wait(30) == 2
     assert "model is 'standin', not 'another'" in other.log
     assert pod.start("gateway").process.wait(30) == 2
+
+
+@pytest.mark.extended
+def test_the_relay_publishes_where_the_engines_agree(pod):
+    def events(port):
+        return "--kv-events-config", f"tcp://127.0.0.1:{port}"
+
+    def is_open(port):
+        with socket.socket() as sock:
+            return sock.connect_ex(("127.0.0.1", port)) == 0
+
+    old, new = free_port(), free_port()
+    pod.start("gms")
+    first = pod.start("engine", *events(old))
+    wait_for(lambda: "waiting for `shadow-engine relay`" in first.log)
+    assert not pod.passes("ready")
+    with socket.create_server(("127.0.0.1", old)):
+        refused = pod.start("relay")
+        assert refused.process.wait(30) == 2 and "Address already in use" in refused.log
+    relay = pod.start("relay")
+    wait_for(lambda: is_open(old) and pod.passes("ready"))
+    assert pod.start("relay").process.wait(30) == 2
+    for flags in ((), events(new)):
+        other = pod.start("engine", *flags)
+        assert other.process.wait(30) == 2 and "--kv-events-config differs" in other.log
+
+    first.stop(signal.SIGTERM)
+    pod.start("engine", *events(new))
+    wait_for(lambda: is_open(new) and not is_open(old))
+    assert relay.stop(signal.SIGTERM) == 0 and not is_open(new)
 
 
 def test_with_no_gateway_engines_can_share_one_port(pod):

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from tests.harness import ROOT, refusal, wait_for
+from tests.keeper.test_joined import Pod
 from tests.plugins import setups
 from tests.plugins import test_sglang_layouts as sglang
 from tests.plugins.test_families import hits, prompt_of
@@ -54,6 +55,23 @@ def test_events_say_what_is_cached_through_a_kill_and_damage(serve, tmp_path):
     subscriber.until(lambda s: not s.blocks, "the damaged blocks' removal")
     assert compare(worker, subscriber, prompts) == [0, 0, 0]
     assert subscriber.kinds["AllBlocksCleared"] <= 1 and worker.last_failover()["cache"] == "kept"
+    assert subscriber.replayed(0) == subscriber.batches
+
+
+def test_a_joined_worker_has_one_sequence_through_a_kill(spawn, tmp_path):
+    subscriber, prompts = Subscriber(), [prompt_of(n, n * BLOCK + 5) for n in (1, 2)]
+    pod = Pod(spawn, tmp_path / "pod")
+    pod.patience = setups.PATIENCE
+    for part in ("gms", "gateway", "relay"):
+        pod.start(part)
+    joined = "--shadow-join", "--shadow-dir", pod.folder, "--port", pod.port
+    for _ in range(2):
+        spawn(*setups.vllm(), *flags(subscriber), *joined, env=setups.ENV | setups.QUICK_START)
+    pod.armed()
+    assert compare(pod, subscriber, prompts[:1]) == [0]
+    pod.kill(lambda engine: engine["pid"])
+    assert compare(pod, subscriber, prompts) == [BLOCK, 0]
+    assert subscriber.kinds["AllBlocksCleared"] <= 1
     assert subscriber.replayed(0) == subscriber.batches
 
 

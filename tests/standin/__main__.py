@@ -34,6 +34,7 @@ parser.add_argument("--shared-memory", action="store_true", help="make files in 
 parser.add_argument("--nnodes", type=int, default=1)
 parser.add_argument("--node-rank", type=int, default=0)
 parser.add_argument("--master-port", type=int)
+parser.add_argument("--kv-events-config", help="an endpoint, though it makes no events")
 parser.add_argument("--cuda", action="store_true")
 parser.add_argument("--pointers", action="store_true", help="the loader notes GPU addresses")
 for name in ("uds", "api-key", "ssl-certfile", "ssl-keyfile"):
@@ -62,6 +63,9 @@ else:
         if args.nnodes > 1:
             share = Share(args.node_rank, 1, args.nnodes)
             peers = Peers("127.0.0.1", args.master_port, share, not args.node_rank, ("/health",))
+        events = args.kv_events_config and settings.KvEvents(
+            [(args.kv_events_config, None)], "", 10, 10, {"type": "AllBlocksCleared"}
+        )
         launch.become_worker(
             hooks,
             options,
@@ -69,5 +73,6 @@ else:
             args.api_key,
             drain_timeout=args.shutdown_timeout,
             snapshot=files,
+            kv_events=events,
             peers=peers,
         )
