@@ -36,8 +36,9 @@ test-vllm: $(call installed,vllm)
 test-sglang: $(call installed,sglang)
 	$(BIN)/pytest -m 'engine and not extended' -k sglang
 
+# Only two at a time, since one case can take 13 GiB.
 extended:
-	$(SIDE_BY_SIDE) --jobs=3 $(EXTENDED)
+	$(SIDE_BY_SIDE) --jobs=2 $(EXTENDED)
 
 extended-standin: $(call installed,routers prometheus)
 	$(BIN)/pytest -m 'extended and not engine'
