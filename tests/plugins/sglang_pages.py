@@ -94,6 +94,7 @@ class Engine:
             spec_algorithm=SimpleNamespace(name="EAGLE" if bigram else "NONE"),
             flush_wrapper=SimpleNamespace(_flush_cache=None),
             running_batch=SimpleNamespace(),
+            disaggregation_mode=SimpleNamespace(value="null"),
         )
         assert keepable.why_not(scheduler, pools, states) is None
         self.cache = cache.PageCache(scheduler, Ranks())
