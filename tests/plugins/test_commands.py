@@ -11,11 +11,14 @@ from shadow_plugins.sglang import server as sglang_server
 from shadow_plugins.sglang import versions as sglang_versions
 from shadow_plugins.vllm import command as vllm
 
+PREFILL = {"disaggregation_mode": "prefill", "disaggregation_transfer_backend": "mooncake"}
+
 
 class Given(Namespace):
     """Options that were left out are None, unless the engine has another default."""
 
     pp_size = 1
+    disaggregation_mode = "null"
 
     def __getattr__(self, name):
         return None
@@ -30,6 +33,8 @@ class Given(Namespace):
         (sglang, {"gated_launch_port": 9}, {}, "--gated-launch-port"),
         (sglang, {"decoupled_spec_role": "drafter"}, {}, "--decoupled-spec-role drafter"),
         (sglang, {"decoupled_spec_role": "null"}, {"SGLANG_RUST_SERVER": "0"}, None),
+        (sglang, PREFILL | {"disaggregation_transfer_backend": "nixl"}, {}, None),
+        (sglang, PREFILL, {}, "--disaggregation-transfer-backend mooncake in disaggregation"),
         (vllm, {}, {"VLLM_DP_SIZE": "2"}, "VLLM_DP_SIZE above 1"),
         (vllm, {}, {"VLLM_DP_SIZE": "1"}, None),
     ],
