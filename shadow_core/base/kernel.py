@@ -10,19 +10,20 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 
 
-def _descriptor(result: int) -> int:
-    if result < 0:
+def checked(result: int) -> int:
+    """For a call through a C library that was loaded with `use_errno`."""
+    if result == -1:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return result
 
 
 def pidfd(pid: int) -> int:
     """A descriptor that is readable once the process has ended."""
-    return _descriptor(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+    return checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
 
 
 def memory_file(name: str) -> int:
-    return _descriptor(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    return checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
 
 
 def seal_size(fd: int) -> None:

@@ -19,12 +19,6 @@ _libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_lon
 _libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 
 
-def _checked(result: int) -> int:
-    if result == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
-
-
 class HostBackend:
     device = HOST
 
@@ -37,17 +31,17 @@ class HostBackend:
         return fd
 
     def reserve(self, size: int) -> int:
-        return _checked(_libc.mmap(0, size, _PROT_NONE, _RESERVED, -1, 0))
+        return kernel.checked(_libc.mmap(0, size, _PROT_NONE, _RESERVED, -1, 0))
 
     def map(self, address: int, size: int, fd: int, writable: bool) -> None:
         access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        _checked(_libc.mmap(address, size, access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0))
+        kernel.checked(_libc.mmap(address, size, access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0))
 
     def unmap(self, address: int, size: int) -> None:
-        _checked(_libc.mmap(address, size, _PROT_NONE, _RESERVED | _MAP_FIXED, -1, 0))
+        kernel.checked(_libc.mmap(address, size, _PROT_NONE, _RESERVED | _MAP_FIXED, -1, 0))
 
     def zero(self, address: int, size: int) -> None:
-        _checked(_libc.madvise(address, size, mmap.MADV_REMOVE))
+        kernel.checked(_libc.madvise(address, size, mmap.MADV_REMOVE))
 
     def copy(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)
