@@ -7,6 +7,7 @@ import re
 import shutil
 import stat
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -179,8 +180,10 @@ class Folder:
 
     def claim(self, role: str) -> None:
         """Become this folder's only process of a role, for as long as this process lives."""
-        if try_lock(self.path / f"{role}.lock") is None:
-            raise ShadowError(f"{self.path} is in use: its {role} is already running")
+        while try_lock(self.path / f"{role}.lock") is None:  # one who looks has it for an instant
+            if self.is_claimed(role):
+                raise ShadowError(f"{self.path} is in use: its {role} is already running")
+            time.sleep(0.01)
 
     def is_claimed(self, role: str) -> bool:
         return is_locked(self.path / f"{role}.lock")
