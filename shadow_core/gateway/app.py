@@ -8,6 +8,7 @@ from shadow_core.base.settings import Listen
 from shadow_core.gateway import failures, health, metrics
 from shadow_core.gateway.budget import Budget
 from shadow_core.gateway.exchange import Exchange
+from shadow_core.gateway.outbox import Outbox
 from shadow_core.gateway.quarantine import Quarantine
 from shadow_core.gateway.switch import Switch
 from shadow_core.gateway.websocket import Relay
@@ -46,7 +47,8 @@ class Gateway:
             return await self._health.serve(head, route, send)
         request: Exchange | Relay
         if head.type == "http":
-            request = Exchange(head, self._switch, self.quarantine, self._budget)
+            outbox = Outbox(scope, send)
+            request = Exchange(head, outbox, self._switch, self.quarantine, self._budget)
             self.exchanges.add(request)
         else:
             request = Relay(head, self._switch)

@@ -44,7 +44,12 @@ class Exchange:
     """
 
     def __init__(
-        self, head: RequestHead, switch: Switch, quarantine: Quarantine, budget: Budget
+        self,
+        head: RequestHead,
+        outbox: Outbox,
+        switch: Switch,
+        quarantine: Quarantine,
+        budget: Budget,
     ) -> None:
         self._head, self._switch, self._budget = head, switch, budget
         self._quarantine, self.case, self.trace = quarantine, Case(), Trace(head)
@@ -65,7 +70,7 @@ class Exchange:
         # With the client:
         self._sent_head: Head | None = None
         self._is_events = self._delivered = self._complete = self._left = False
-        self._outbox = Outbox()
+        self._outbox = outbox
         self._failure: Failure | None = None
         self._news = self._outbox.news
 
@@ -138,10 +143,9 @@ class Exchange:
             self._news.clear()
             if self._sent_head is not None and not begun:
                 begun = True
-                await send(asgi.start(self._sent_head.status, self._sent_head.headers))
+                await self._outbox.begin(self._sent_head.status, self._sent_head.headers)
             if self._outbox.size or self._complete:
-                data, last = self._outbox.take(), self._complete
-                await send(asgi.body(data, more=not last))
+                await self._outbox.flush(last := self._complete)
                 if last:
                     return
                 if self._paused and self._outbox.size < MAX_UNSENT:
@@ -153,7 +157,7 @@ class Exchange:
                     await send(asgi.body(self._failure.event(self._head.path), more=False))
                 return  # otherwise the connection is closed, to show that the body is not whole
             else:
-                await self._outbox.wait(send if begun else None)
+                await self._outbox.wait()
 
     def board(self, upstream: Upstream) -> None:
         if not continues(upstream.lineage, self._lineage):  # no answer is made by two models

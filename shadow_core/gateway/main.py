@@ -18,6 +18,7 @@ from shadow_core.base.processes import background
 from shadow_core.base.settings import Listen
 from shadow_core.gateway import standbys
 from shadow_core.gateway.app import Gateway
+from shadow_core.gateway.outbox import Connection
 from shadow_core.gateway.switch import Switch
 from shadow_core.protocol import control, records
 from shadow_core.protocol.control import GatewayAddress, Start
@@ -32,6 +33,7 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             interface="asgi3",
+            http=Connection,
             lifespan="off",
             log_config=None,
             backlog=listener.BACKLOG,

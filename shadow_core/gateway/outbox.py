@@ -1,80 +1,84 @@
 """The bytes of a response on their way to its client."""
 
 import asyncio
-import types
-from collections.abc import Awaitable, Coroutine, Generator
-from typing import Any
+
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from shadow_core.base import asgi
-from shadow_core.base.asgi import Send
+from shadow_core.base.asgi import Headers, Scope, Send
 
 
-@types.coroutine
-def _rest_of(begun: Coroutine[Any, Any, None], awaited: Any) -> Generator[Any, Any, None]:
-    try:
-        yield awaited
-        yield from begun.__await__()
-    finally:
-        begun.close()
+class Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
+    """uvicorn's own, whose requests have their transport in their scope's state."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.app_state = {"transport": transport}
+        super().connection_made(transport)
 
 
 _filled: list["Outbox"] = []
 
 
-def _send_all() -> None:
+def _write_all() -> None:
     for outbox in _filled:
-        outbox.send_now()
+        outbox.write_chunk()
     _filled.clear()
 
 
 class Outbox:
-    """Waking a request's task for each event would cost more than sending it.
+    """Waking a request's task and calling uvicorn would cost more than an event's write.
 
-    So while that task is idle, one callback sends for all, until a client is behind.
+    So while that task is idle, one callback writes the chunks of all, until a client is behind.
     """
 
-    def __init__(self) -> None:
+    __slots__ = ("_chunked", "_idle", "_scope", "_send", "_waiting", "news", "size")
+
+    def __init__(self, scope: Scope, send: Send) -> None:
         self.size = 0  # of what waits
         self.news = asyncio.Event()
+        self._scope, self._send = scope, send
         self._waiting: list[bytes] = []
-        self._send: Send | None = None
-        self._unfinished: Awaitable[None] | None = None
+        self._chunked: asyncio.Transport | None = None
+        self._idle = False
+
+    async def begin(self, status: int, headers: Headers) -> None:
+        await self._send(asgi.start(status, headers))
+        asked = self._scope["http_version"] == "1.1" and self._scope["method"] != "HEAD"
+        if asked and status == 200 and not asgi.header(headers, b"content-length"):
+            self._chunked = self._scope["state"]["transport"]
 
     def put(self, data: bytes) -> None:
-        if self._send is None:
+        if not self._idle:
             self.news.set()
         elif not self.size:
             if not _filled:
-                asyncio.get_running_loop().call_soon(_send_all)
+                asyncio.get_running_loop().call_soon(_write_all)
             _filled.append(self)
         self._waiting.append(data)
         self.size += len(data)
 
-    def send_now(self) -> None:
-        if self._send is None or self.news.is_set() or not self.size:
+    def write_chunk(self) -> None:
+        transport = self._chunked
+        if transport is None or not self._idle or not self.size or self.news.is_set():
             return
-        sending: Any = self._send(asgi.body(self.take(), True))
-        try:
-            self._unfinished = _rest_of(sending, sending.send(None))
-        except StopIteration:
-            return
-        except Exception as error:  # it is this request's alone
-            self._unfinished = failed = asyncio.Future[None]()
-            failed.set_exception(error)
-        self.news.set()
+        if transport.is_closing() or transport.get_write_buffer_size():
+            self.news.set()
+        else:
+            transport.write(b"%x\r\n%b\r\n" % (self.size, self.take()))
 
     def take(self) -> bytes:
         data, self.size = b"".join(self._waiting), 0
         self._waiting.clear()
         return data
 
-    async def wait(self, send: Send | None) -> None:
-        """For news. With `send`, the response has begun and events may go meanwhile."""
-        self._send = send
+    async def flush(self, last: bool) -> None:
+        """At the client's pace."""
+        await self._send(asgi.body(self.take(), more=not last))
+
+    async def wait(self) -> None:
+        """For news. Chunks may go meanwhile."""
+        self._idle = self._chunked is not None
         try:
             await self.news.wait()
         finally:
-            self._send = None
-        if (unfinished := self._unfinished) is not None:
-            self._unfinished = None
-            await unfinished
+            self._idle = False

@@ -75,11 +75,23 @@ def test_tls_ends_at_the_gateway(standin, tmp_path):
     context = ssl.create_default_context(cafile=cert)
     connection = http.client.HTTPSConnection("localhost", worker.port, context=context)
 
-    def echo():
-        connection.request("GET", "/echo/")
-        return json.load(connection.getresponse()).get("scheme")
+    def get(route):
+        connection.request("GET", route)
+        return json.load(connection.getresponse())
 
-    assert wait_for(echo) == "https"
+    assert wait_for(lambda: get("/echo/").get("scheme")) == "https"
+
+    def stream(tokens):
+        body = json.dumps({"prompt": "s", "max_tokens": tokens, "stream": True})
+        connection.request("POST", "/v1/completions", body)
+        return connection.getresponse()
+
+    events = stream(50).read().split(b"data: ")[1:-1]
+    assert "".join(json.loads(e)["choices"][0]["text"] for e in events) == expected("s", 50)
+    assert stream(10**6).readline()
+    connection.close()
+    wait_for(lambda: get("/state")["running"] == 0, "the stream to end with its client")
+    assert "Traceback" not in worker.log
 
 
 def raw(worker, data):

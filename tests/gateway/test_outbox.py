@@ -1,63 +1,120 @@
-"""Whichever task sends a response's bytes, they go once, in order and one send at a time."""
+"""Whoever writes a response's bytes, they go once, in order and in the response's own framing."""
 
 import asyncio
+import socket
+from contextlib import asynccontextmanager
 
+import h11
 import pytest
+import uvicorn
+import uvloop
 from hypothesis import given
 from hypothesis import strategies as st
+from uvicorn.server import ServerState
 
-from shadow_core.base import asgi
-from shadow_core.gateway.outbox import Outbox
+from shadow_core.gateway.outbox import Connection, Outbox
 
-
-async def deliver(outbox, send, is_over):
-    while outbox.size or not is_over():
-        outbox.news.clear()
-        if outbox.size:
-            await send(asgi.body(outbox.take(), True))
-        else:
-            await outbox.wait(send)
+GET = b"GET / HTTP/1.1\r\nHost: x\r\n\r\n"
 
 
-@given(st.lists(st.integers(0, 3)), st.lists(st.integers(0, 4)))
-def test_bytes_go_in_order_to_a_client_that_is_sometimes_behind(gaps, stalls):
+class Answer:
+    def __init__(self, headers=()):
+        self.headers, self.over, self.begun = list(headers), False, asyncio.Event()
+
+    async def __call__(self, scope, receive, send):
+        self.outbox, self.transport = Outbox(scope, send), scope["state"]["transport"]
+        await self.outbox.begin(200, self.headers)
+        self.begun.set()
+        while not self.over:
+            self.outbox.news.clear()
+            await (self.outbox.flush(False) if self.outbox.size else self.outbox.wait())
+        await self.outbox.flush(True)
+
+    def end(self):
+        self.over = True
+        self.outbox.news.set()
+
+
+@asynccontextmanager
+async def client_of(answer, request=GET):
+    """A socket with little room, on which the answer has begun."""
+    config = uvicorn.Config(answer, interface="asgi3", log_config=None, access_log=False)
+    ours, theirs = socket.socketpair()
+    theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    with ours:
+        ours.sendall(request)
+        ours.setblocking(False)
+        loop = asyncio.get_running_loop()
+        await loop.create_connection(lambda: Connection(config, ServerState(), {}), sock=theirs)
+        async with asyncio.timeout(20):
+            await answer.begun.wait()
+            yield ours
+        answer.transport.abort()
+
+
+async def body_from(sock, method="GET"):
+    parser, body = h11.Connection(h11.CLIENT), b""
+    parser.send(h11.Request(method=method, target="/", headers=[("Host", "x")]))
+    while not isinstance(event := parser.next_event(), h11.EndOfMessage):
+        if event is h11.NEED_DATA:
+            parser.receive_data(await asyncio.get_running_loop().sock_recv(sock, 5000))
+        elif isinstance(event, h11.Data):
+            body += event.data
+    assert not parser.trailing_data[0]
+    return body
+
+
+async def put_each(answer, parts, passes=2):
+    for part in parts:
+        answer.outbox.put(part)
+        for _ in range(passes):
+            await asyncio.sleep(0)
+
+
+@given(st.lists(st.tuples(st.sampled_from([1, 300, 40_000]), st.integers(0, 4)), max_size=30))
+def test_bytes_go_in_order_to_a_client_that_is_sometimes_behind(steps):
+    parts = [bytes([number]) * size for number, (size, _) in enumerate(steps)]
+
     async def run():
-        outbox, heard, sending, over = Outbox(), [], [], []
+        async with client_of(answer := Answer()) as sock:
+            reading = asyncio.create_task(body_from(sock))
+            for part, (_, passes) in zip(parts, steps, strict=True):
+                await put_each(answer, [part], passes)
+            answer.end()
+            return await reading
 
-        async def send(event):
-            assert not sending
-            sending.append(event)
-            for _ in range(stalls.pop() if stalls else 0):
-                asyncio.get_running_loop().call_soon((room := asyncio.Event()).set)
-                await room.wait()
-            heard.append(sending.pop()["body"])
-
-        task = asyncio.create_task(deliver(outbox, send, lambda: over))
-        for number, gap in enumerate(gaps):
-            outbox.put(b"%d," % number)
-            for _ in range(gap):
-                await asyncio.sleep(0)
-        over.append(True)
-        outbox.news.set()
-        await asyncio.wait_for(task, 10)
-        assert b"".join(heard) == b"".join(b"%d," % number for number in range(len(gaps)))
-
-    asyncio.run(run())
+    assert uvloop.run(run()) == b"".join(parts)
 
 
-def test_an_error_in_sending_ends_that_request_and_no_other():
+@pytest.mark.parametrize(
+    "method, headers, body", [("GET", [(b"content-length", b"4")], b"abcd"), ("HEAD", [], b"")]
+)
+def test_a_response_without_chunks_gets_none(method, headers, body):
     async def run():
-        broken, sound, heard = Outbox(), Outbox(), asyncio.Queue()
+        request = GET.replace(b"GET", method.encode())
+        async with client_of(answer := Answer(headers=headers), request) as sock:
+            await put_each(answer, [b"ab", b"cd"])
+            answer.end()
+            return await body_from(sock, method)
 
-        async def fail(_):
-            raise OSError("gone")
+    assert uvloop.run(run()) == body
 
-        tasks = [asyncio.create_task(broken.wait(fail)), asyncio.create_task(sound.wait(heard.put))]
-        await asyncio.sleep(0)
-        broken.put(b"a")
-        sound.put(b"b")
-        with pytest.raises(OSError, match="gone"):
-            await asyncio.wait_for(tasks[0], 10)
-        assert heard.get_nowait()["body"] == b"b" and not tasks[1].done()
 
-    asyncio.run(run())
+def test_what_a_client_does_not_read_stays_in_its_outbox():
+    async def run():
+        async with client_of(answer := Answer()):
+            await put_each(answer, [bytes(1000)] * 1000)
+            assert answer.outbox.size > 800_000
+
+    uvloop.run(run())
+
+
+def test_a_client_that_has_gone_holds_up_no_other():
+    async def run():
+        async with client_of(gone := Answer()), client_of(sound := Answer()) as sock:
+            gone.transport.abort()
+            await put_each(gone, [b"a"], passes=0)
+            await put_each(sound, [b"b"])
+            assert sock.recv(1000).endswith(b"\r\n1\r\nb\r\n")
+
+    uvloop.run(run())

@@ -8,6 +8,7 @@ import os
 import re
 import socket
 
+from shadow_core.base.processes import background
 from shadow_core.base.settings import Listen
 from shadow_core.protocol.control import State, Watch
 from shadow_core.protocol.history import Term
@@ -43,10 +44,8 @@ class Source:
             self.tunnel = Tunnel(self._hear, lambda: None)
             await self.tunnel.start(await listener.accept())
 
-        self._tasks = asyncio.gather(
-            Listener(folder.keeper_socket("source")).serve(announce),
-            accept(Listener(folder.http_socket("source"), socket.SOCK_STREAM)),
-        )
+        background(Listener(folder.keeper_socket("source")).serve(announce))
+        background(accept(Listener(folder.http_socket("source"), socket.SOCK_STREAM)))
         public = socket.create_server(("127.0.0.1", 0))
         self._server = await asyncio.start_server(self._attend, sock=public)
         return public.getsockname()[1]
