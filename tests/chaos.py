@@ -31,6 +31,7 @@ from tests.harness import (
 )
 from tests.plugins import setups
 from tests.plugins.deadly import deadly
+from tests.plugins.test_sglang_layouts import TWO_RANKS
 
 TOKENS = 30
 CLIENTS = 4
@@ -335,7 +336,8 @@ if __name__ == "__main__":
         )
     else:
         command = [*getattr(setups, args.engine)(), *args.flags]
-        worker = setups.RealWorker(command, home, plugins=["deadly"], spare=True)
+        env = TWO_RANKS if "--tp-size" in args.flags else {}
+        worker = setups.RealWorker(command, home, env, ["deadly"], spare=True)
         body = {"model": setups.CHAT_MODEL, "temperature": 0}
         engine = next(engine for engine in setups.ENGINES if engine.name == args.engine)
         body = body | {"deadly_body": deadly_to(engine, body)}
