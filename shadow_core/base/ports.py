@@ -1,25 +1,30 @@
-"""Ports for one engine's own processes, where each engine would work out the same ones."""
+"""Ports for one engine's own processes.
+
+Two engines would work out the same ones. And a port that is merely free now would not stay so while
+the spare waits to open it.
+"""
 
 import random
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from shadow_core.base.errors import ShadowError
 
-COUNT = 16
-_FIRSTS = range(20_000, 32_000, COUNT)  # Linux gives outgoing connections those from 32768
+BLOCK = 16  # for an engine that derives several from one
+# Above are the engines' defaults, and from 32768 those that Linux gives to outgoing connections.
+RANGE = range(20_000, 29_000)
 
-_claims: list[socket.socket] = []
+_claims: list[ExitStack] = []
 
 
-def claim() -> int:
-    """The first of `COUNT` free ports. No other engine takes them while we live."""
-    for first in random.SystemRandom().sample(_FIRSTS, len(_FIRSTS)):
-        with suppress(OSError):
-            for port in range(first, first + COUNT):
+def claim(count: int = 1) -> int:
+    """The first of `count` free ports in a row. No other engine takes them while we live."""
+    firsts = RANGE[: len(RANGE) - count + 1]
+    for first in random.SystemRandom().sample(firsts, len(firsts)):
+        with suppress(OSError), ExitStack() as held:
+            for port in range(first, first + count):
+                held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0shadow-engine {port}")
                 socket.create_server(("", port)).close()
-            held = socket.socket(socket.AF_UNIX)
-            held.bind(f"\0shadow-engine ports {first}")
-            _claims.append(held)
+            _claims.append(held.pop_all())
             return first
-    raise ShadowError(f"no {COUNT} ports in a row are free from {_FIRSTS.start} to {_FIRSTS.stop}")
+    raise ShadowError(f"too few ports are free between {RANGE.start} and {RANGE.stop}")

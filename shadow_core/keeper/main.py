@@ -52,7 +52,7 @@ class Keeper(Custody):
         settings = messages.EngineSettings(
             str(folder.path), engine, options.kv, cautious, options.core_dumps
         )
-        settings.first_port = ports.claim() if spec.peers else 0
+        settings.first_port = ports.claim(ports.BLOCK) if spec.peers else 0
         super().__init__(folder, spec, settings, address.private_gateway_pid)
         self._address, self._is_spare, self._serving = address, is_spare, asyncio.Event()
         self._earlier_hangs = failed.hangs if failed else 0

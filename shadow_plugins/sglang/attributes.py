@@ -16,6 +16,7 @@ ATTRIBUTES = {
     f"{_SRT}:": "plugins?",
     f"{_SRT}.plugins:": "load_plugins",
     f"{_SRT}.server_args:": "ServerArgs prepare_server_args",
+    f"{_SRT}.server_args:PortArgs": "nccl_port",
     # The HTTP server.
     f"{_MANAGERS}.io_struct:": "AbortReq FreezeGCReq",
     f"{_MANAGERS}.io_struct:BatchStrOutput": "dp_ranks rids",

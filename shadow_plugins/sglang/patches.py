@@ -66,6 +66,7 @@ def table() -> list[Hook]:
             on_demand=True,
         ),
         Hook("sglang.srt.server_args:ServerArgs.resolve_once", hub.downloading, optional=True),
+        Hook("sglang.srt.server_args:PortArgs.init_new", server.choose_ports),
         Hook(f"{_MANAGER}.__init__", hub.downloading),
         *frontend.hooks(server.ROUTES),
         Hook(

@@ -41,7 +41,13 @@ def _take_own_ports(args: argparse.Namespace) -> None:
     if first := keeper_link.settings().first_port:
         args.dist_init_addr = f"{host}:{first}"
     elif versions.couples_replicas(args):
-        args.dist_init_addr = f"127.0.0.1:{ports.claim()}"
+        args.dist_init_addr = f"127.0.0.1:{ports.claim(ports.BLOCK)}"
+
+
+def choose_ports(original: Original, *args: Any, **kwargs: Any) -> Any:
+    chosen = original(*args, **kwargs)
+    chosen.nccl_port = ports.claim()
+    return chosen
 
 
 def leave_health_to_supervisor(_original: Original, *_: Any) -> None:

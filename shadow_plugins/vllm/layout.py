@@ -4,8 +4,10 @@ import argparse
 import os
 from typing import Any
 
+from shadow_core.base import ports
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.peers import Peers, Share
+from shadow_core.in_engine.hooks import Original
 
 _RPC_PORT = 29550  # vLLM's own default
 
@@ -43,6 +45,12 @@ def take_own_ports(args: argparse.Namespace, first: int) -> None:
     """The user's port is where the supervisors meet."""
     if first:
         args.master_port, args.data_parallel_rpc_port = first, first + 1
+
+
+def choose_port(original: Original, start_port: int | None = None, **kwargs: Any) -> Any:
+    if start_port is None and "VLLM_PORT" not in os.environ:
+        return ports.claim()
+    return original(start_port, **kwargs)
 
 
 def first_device(config: Any) -> int:

@@ -40,6 +40,7 @@ def table() -> list[Hook]:
         connectors,
         file_store,
         kv_events,
+        layout,
         media,
         offloaded_chunks,
         rank_connector,
@@ -58,6 +59,12 @@ def table() -> list[Hook]:
         *COMMAND_LINE,
         *shared_files.HOOKS,
         *idling.HOOKS,
+        Hook(
+            "vllm.utils.network_utils:_get_open_port",
+            layout.choose_port,
+            ("start_port",),
+            fires=False,
+        ),
         # The API server.
         Hook(
             "vllm.utils.argparse_utils:FlexibleArgumentParser.load_config_file",

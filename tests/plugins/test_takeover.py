@@ -5,8 +5,10 @@ import json
 import random
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
+from shadow_core.base import ports
 from tests.harness import answers, cli, is_alive, request, wait_for
 from tests.plugins.clients import (
     CONTINUED,
@@ -84,6 +86,17 @@ def test_the_detokeniser_is_spared_full_garbage_collections(shared):
     assert "freeze_gc failed" not in shared.log
     if "impl=RadixCache" in shared.log:  # 1.0 does not log it
         assert shared.log.count("Freezing GC in Detokenizer Manager") >= 2
+
+
+def test_ranks_meet_on_a_port_that_no_connection_can_take_while_a_spare_waits(shared):
+    listening = [
+        each.laddr.port
+        for pid in shared.armed()["device_pids"]
+        for each in psutil.Process(pid).net_connections("tcp")
+        if each.status == psutil.CONN_LISTEN
+    ]
+    if "distributed_init_method=file://" not in shared.log:  # newer vLLM, on one host
+        assert any(port in ports.RANGE for port in listening), listening
 
 
 def test_penalties_count_the_tokens_from_before_the_cut(shared):
