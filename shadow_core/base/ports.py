@@ -4,9 +4,10 @@ Two engines would work out the same ones. And a port that is merely free now wou
 the spare waits to open it.
 """
 
-import random
+import secrets
 import socket
 from contextlib import ExitStack, suppress
+from itertools import chain
 
 from shadow_core.base.errors import ShadowError
 
@@ -20,7 +21,8 @@ _claims: list[ExitStack] = []
 def claim(count: int = 1) -> int:
     """The first of `count` free ports in a row. No other engine takes them while we live."""
     firsts = RANGE[: len(RANGE) - count + 1]
-    for first in random.SystemRandom().sample(firsts, len(firsts)):
+    start = secrets.randbelow(len(firsts))
+    for first in chain(firsts[start:], firsts[:start]):
         with suppress(OSError), ExitStack() as held:
             for port in range(first, first + count):
                 held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0shadow-engine {port}")
