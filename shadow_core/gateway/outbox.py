@@ -31,15 +31,15 @@ class Outbox:
     So while that task is idle, one callback writes the chunks of all, until a client is behind.
     """
 
-    __slots__ = ("_chunked", "_idle", "_scope", "_send", "_waiting", "news", "size")
+    __slots__ = ("_chunked", "_direct", "_scope", "_send", "_waiting", "news", "size")
 
     def __init__(self, scope: Scope, send: Send) -> None:
         self.size = 0  # of what waits
         self.news = asyncio.Event()
         self._scope, self._send = scope, send
         self._waiting: list[bytes] = []
-        self._chunked: asyncio.Transport | None = None
-        self._idle = False
+        self._chunked: asyncio.Transport | None = None  # if the response goes in chunks
+        self._direct: asyncio.Transport | None = None  # the same, while its task is idle
 
     async def begin(self, status: int, headers: Headers) -> None:
         await self._send(asgi.start(status, headers))
@@ -48,7 +48,7 @@ class Outbox:
             self._chunked = self._scope["state"]["transport"]
 
     def put(self, data: bytes) -> None:
-        if not self._idle:
+        if self._direct is None:
             self.news.set()
         elif not self.size:
             if not _filled:
@@ -58,8 +58,8 @@ class Outbox:
         self.size += len(data)
 
     def write_chunk(self) -> None:
-        transport = self._chunked
-        if transport is None or not self._idle or not self.size or self.news.is_set():
+        transport = self._direct
+        if transport is None or not self.size or self.news.is_set():
             return
         if transport.is_closing() or transport.get_write_buffer_size():
             self.news.set()
@@ -77,8 +77,8 @@ class Outbox:
 
     async def wait(self) -> None:
         """For news. Chunks may go meanwhile."""
-        self._idle = self._chunked is not None
+        self._direct = self._chunked
         try:
             await self.news.wait()
         finally:
-            self._idle = False
+            self._direct = None
