@@ -95,8 +95,9 @@ def test_ranks_meet_on_a_port_that_no_connection_can_take_while_a_spare_waits(sh
         for each in psutil.Process(pid).net_connections("tcp")
         if each.status == psutil.CONN_LISTEN
     ]
-    if "distributed_init_method=file://" not in shared.log:  # newer vLLM, on one host
-        assert any(port in ports.RANGE for port in listening), listening
+    if "distributed_init_method=file://" in shared.log:
+        pytest.skip("on one host, this vLLM's ranks meet in a file")
+    assert any(port in ports.RANGE for port in listening), listening
 
 
 def test_penalties_count_the_tokens_from_before_the_cut(shared):
