@@ -31,7 +31,6 @@ from tests.harness import (
 )
 from tests.plugins import setups
 from tests.plugins.deadly import deadly
-from tests.plugins.test_sglang_layouts import TWO_RANKS
 
 TOKENS = 30
 CLIENTS = 4
@@ -336,7 +335,7 @@ if __name__ == "__main__":
         )
     else:
         command = [*getattr(setups, args.engine)(), *args.flags]
-        env = TWO_RANKS if "--tp-size" in args.flags else {}
+        env = setups.sglang_ranks(args.flags)
         worker = setups.RealWorker(command, home, env, ["deadly"], spare=True)
         body = {"model": setups.CHAT_MODEL, "temperature": 0}
         engine = next(engine for engine in setups.ENGINES if engine.name == args.engine)

@@ -65,6 +65,12 @@ def sglang(model=CHAT_MODEL, venv="sglang"):
     return [*launcher, "--model-path", _ready(model), *flags.split()]
 
 
+def sglang_ranks(flags):
+    """What SGLang's environment needs on the CPU, if these flags ask for two ranks."""
+    two = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "SGLANG_NCCL_SO_PATH": "none"}
+    return two if {"--tp-size", "--dp-size", "--pp-size"} & {*flags} else {}
+
+
 class Stock(Process):
     """A real engine with no shadow."""
 

@@ -63,7 +63,7 @@ def test_a_replica_on_each_host_keeps_its_cache_and_its_streams(serve):
 @pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
 def test_sglang_keeps_its_cache_when_the_followers_rank_is_killed(serve, venv):
     layout = "--tp-size", 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free_port()}"
-    command, env = (*setups.sglang(venv=venv), *layout), KEY | sglang.TWO_RANKS
+    command, env = (*setups.sglang(venv=venv), *layout), KEY | setups.sglang_ranks(layout)
     follower = serve(*command, "--node-rank", 1, env=env, plugins=["sglang_cpu"])
     head = serve(*command, env=env, plugins=["sglang_cpu"])
     assert sglang.through_a_death(head, 1, kill_the_followers_rank) == [0, 0, 0]

@@ -8,7 +8,7 @@ import pytest
 from tests.harness import ROOT, Stream, free_port, program, request, wait_for
 from tests.plugins import families, setups
 from tests.plugins.clients import CONTINUED, cached_tokens
-from tests.plugins.test_sglang_layouts import PAGE, TWO_RANKS, logprobs, prompt_of
+from tests.plugins.test_sglang_layouts import PAGE, logprobs, prompt_of
 from tests.router import Router
 
 pytestmark = [pytest.mark.engine, pytest.mark.extended]
@@ -86,7 +86,7 @@ def waiting_at(worker, body):
 
 
 def pair_of(serve, venv, *decode_flags, model=setups.CHAT_MODEL):
-    port, ranks = free_port(), TWO_RANKS if "--tp-size" in decode_flags else {}
+    port, ranks = free_port(), setups.sglang_ranks(decode_flags)
     prefill = command(venv, "prefill", "--disaggregation-bootstrap-port", port, model=model)
     decode = command(venv, "decode", *decode_flags, model=model)
     prefill = serve(*prefill, env=ENV, plugins=PLUGINS)

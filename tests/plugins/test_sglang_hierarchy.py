@@ -9,7 +9,6 @@ from tests.plugins import setups, test_kv_events, tiny_model
 from tests.plugins.test_offloading import inherited, tier_of
 from tests.plugins.test_sglang_layouts import (
     PAGE,
-    TWO_RANKS,
     answer,
     ask,
     logprobs,
@@ -28,7 +27,7 @@ PAGES = [(length - 1) // PAGE for length in LENGTHS]
 
 def start(serve, venv, *flags):
     command = *setups.sglang(venv=venv), "--max-total-tokens", ON_DEVICE, *HIERARCHY, *flags
-    env = TWO_RANKS if "--tp-size" in flags else {}
+    env = setups.sglang_ranks(flags)
     return serve(*command, "--shadow-hang-timeout", 120, env=env, plugins=["sglang_cpu"])
 
 

@@ -20,7 +20,6 @@ pytestmark = [pytest.mark.engine, pytest.mark.extended]
 
 PAGE, ANSWER = 16, 80
 LENGTHS = (100, 200, 300)
-TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "SGLANG_NCCL_SO_PATH": "none"}
 
 
 def prompt_of(length):
@@ -52,8 +51,7 @@ def rank(engine, number):
 
 def start(serve, venv, family, *flags):
     command = setups.sglang(families.written(family), venv)
-    env = {"SGLANG_MAMBA_CONV_DTYPE": "float32"}
-    env |= TWO_RANKS if {"--tp-size", "--dp-size", "--pp-size"} & {*flags} else {}
+    env = {"SGLANG_MAMBA_CONV_DTYPE": "float32"} | setups.sglang_ranks(flags)
     if "--pp-size" in flags and venv == "sglang":  # 0.5 counts only a stage's ranks
         del env["SGLANG_CPU_OMP_THREADS_BIND"]
     return serve(*command, *flags, env=env, plugins=["sglang_cpu"])
