@@ -38,6 +38,7 @@ _WINDOWS = {"sliding_window": 256, "layer_types": ["sliding_attention", "full_at
 _EXPERTS = {"moe_intermediate_size": 512, "num_experts_per_tok": 4}
 FAMILIES: dict[str, dict[str, Any]] = {
     "dense": {},
+    "experts": {"model_type": "qwen3_moe", "num_experts": 4, **_EXPERTS},
     "sliding": {"model_type": "gemma3_text", **_WINDOWS},
     "mixed": {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, **_WINDOWS}
     | {"head_dim": 256},

@@ -7,7 +7,7 @@ import random
 import signal
 import statistics
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,10 @@ def new_session() -> aiohttp.ClientSession:
 
 
 class Server:
-    def __init__(self, args: argparse.Namespace, session: aiohttp.ClientSession) -> None:
-        self.args, self.session = args, session
+    def __init__(
+        self, args: argparse.Namespace, session: aiohttp.ClientSession, env: Mapping[str, str] = {}
+    ) -> None:
+        self.args, self.session, self._env = args, session, env
         self.url = f"http://127.0.0.1:{args.port}"
         self.random = random.Random(0)
         self.model = ""
@@ -40,7 +42,7 @@ class Server:
 
     def start(self, *flags: str) -> None:
         path = [*filter(None, [os.environ.get("PYTHONPATH")]), str(FAULTS)]
-        env = {"PYTHONPATH": ":".join(path), "FAULTS": str(self._fault)}
+        env = {"PYTHONPATH": ":".join(path), "FAULTS": str(self._fault), **self._env}
         address = ["--host", "127.0.0.1", "--port", str(self.args.port)]
         self.child = Child([*self.args.command, *address, *flags], env)
 
