@@ -195,8 +195,13 @@ class TokenSlots:
             number = segment.parent
 
     def peers_of(self, slots: Units) -> Units:
+        if self.units == len(self._peers):
+            return np.zeros_like(slots)
         peers = self._peers[slots]
         return np.where(self._are_linked(peers, slots), peers, 0) if peers.any() else peers
+
+    def followed_slots(self) -> int:
+        return int(np.count_nonzero(self._owners[: len(self._peers)]))
 
     def stop_following(self) -> None:
         self._segments = {}

@@ -119,8 +119,11 @@ class PageCache:
     def follow(self, changes: Changes) -> None:
         self._parked.follow(changes)
 
+    def plant_all(self) -> None:
+        self._parked.plant_all()
+
     def followed_tokens(self) -> int:
-        return self._parked.pages() * self.pools.page
+        return self._slots.followed_slots() * self.pools.page
 
     def adopt(self, hot: Units) -> None:
         self.pools.adopt(self._parked.finish(), hot)

@@ -1,14 +1,15 @@
 """Every rank's cache and checksums, which the core sees as one of each."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from shadow_core.in_engine.kept_cache import Cache
-from shadow_core.in_engine.memory.checksums import Checksums
 from shadow_core.journal.rows import NO_UNITS, Changes, Journal, Units
 from shadow_plugins.sglang.cache import PageCache
 from shadow_plugins.sglang.kv_events import Publisher
+from shadow_plugins.sglang.pools import PoolChecksums
 from shadow_plugins.sglang.ranks import Ranks
 
 
@@ -72,6 +73,8 @@ class AllCaches(Cache):
         if (hot := self._hot) is not None:
             self._hot = None
             self._adopt(hot)
+            if self._events:
+                self._events.followed()
 
     def release(self) -> None:
         self.settle()
@@ -81,8 +84,9 @@ class AllCaches(Cache):
 class AllChecksums:
     """A unit that is damaged on one rank is so on all."""
 
-    def __init__(self, ranks: Ranks, checksums: Checksums) -> None:
-        self._damaged, self._wipe = ranks.offer(checksums.damaged), ranks.offer(checksums.wipe)
+    def __init__(self, ranks: Ranks, checksums: PoolChecksums, cache: PageCache) -> None:
+        self._damaged = ranks.offer(partial(checksums.damaged, meanwhile=cache.plant_all))
+        self._wipe = ranks.offer(checksums.wipe)
         self._unsummed = NO_UNITS
 
     def record(self, units: Units) -> None:

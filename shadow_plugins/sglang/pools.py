@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from shadow_core.in_engine.hooks import Original
-from shadow_core.in_engine.memory.checksums import Checksums
+from shadow_core.in_engine.memory.checksums import DeviceChecksums
 from shadow_core.journal.rows import NO_UNITS, Mask, Units
+from shadow_plugins.sglang.uploads import Uploads
 
 CLAIM_AHEAD = 8192  # tokens
 
@@ -91,6 +92,7 @@ class Pools:
         self.states = Pool(states, self.full.units, True) if states else None
         self.second = self.window or self.states
         self.page = self.full.page
+        self._uploads = Uploads(full.device)
         self.claim: Callable[[Units], None]
 
     def __iter__(self) -> Iterator[Pool]:
@@ -139,17 +141,17 @@ class Pools:
 
     def slots_in(self, pages: Units) -> Any:
         """SGLang's slots, one for each token."""
-        return self.full.on_device((pages[:, None] * self.page + np.arange(self.page)).ravel())
+        return self._uploads.send((pages[:, None] * self.page + np.arange(self.page)).ravel())
 
     def state_in(self, peer: Units) -> Any:
         """SGLang's slot for it, if peers are recurrent states."""
-        return self.states and self.states.on_device(peer - self.states.first)
+        return self.states and self._uploads.send(peer - self.states.first)
 
     def pair(self, pages: Units, peers: Units) -> None:
         """Tell SGLang which of the window's pages goes with each of these. 0 is none."""
         if self.window is not None and len(pages):
             slots = (peers[:, None] - self.window.first) * self.page + np.arange(self.page)
-            paired = self.window.on_device(np.where(peers[:, None] > 0, slots, 0).ravel())
+            paired = self._uploads.send(np.where(peers[:, None] > 0, slots, 0).ravel())
             self._allocator.full_to_swa_index_mapping[self.slots_in(pages)] = paired
 
     def drop_free_lists(self) -> None:
@@ -183,16 +185,17 @@ def claim_taken(original: Original, allocator: Any, *args: Any, **kwargs: Any) -
 class PoolChecksums:
     """Each pool has sums of its own."""
 
-    def __init__(self, parts: list[tuple[Pool, Checksums]]) -> None:
+    def __init__(self, parts: list[tuple[Pool, DeviceChecksums]]) -> None:
         self._parts = parts
 
     def record(self, units: Units) -> None:
         for pool, checksums in self._parts:
             checksums.record(pool.pages_among(units))
 
-    def damaged(self, units: Units) -> Units:
-        found = [sums.damaged(pool.pages_among(units)) + pool.first for pool, sums in self._parts]
-        return np.concatenate([NO_UNITS, *found])
+    def damaged(self, units: Units, meanwhile: Callable[[], None]) -> Units:
+        checks = [(pool, sums.check(pool.pages_among(units))) for pool, sums in self._parts]
+        meanwhile()
+        return np.concatenate([NO_UNITS, *(damaged() + pool.first for pool, damaged in checks)])
 
     def wipe(self, units: Units) -> None:
         for pool, checksums in self._parts:

@@ -83,7 +83,8 @@ def run_loop(original: Original, scheduler: Any) -> None:
             link.before_parking(_cache.check_hooks)
         _sums = PoolChecksums(worker.watch_kv(_cache.pools) if is_kept else [])
         _events = kv_events.Publisher(link, scheduler, place.replica) if _ranks.is_leader else None
-        _all_caches, _all_sums = AllCaches(_ranks, _cache, _events), AllChecksums(_ranks, _sums)
+        _all_caches = AllCaches(_ranks, _cache, _events)
+        _all_sums = AllChecksums(_ranks, _sums, _cache)
         if tier := worker.rank.host_tier:
             _hierarchy = Hierarchy(scheduler.tree_cache, tier, _ranks)
         register = _ranks.offer(transfers.connect)

@@ -9,7 +9,7 @@ from shadow_core.in_engine.hooks import Original
 from shadow_plugins.sglang import versions
 
 if TYPE_CHECKING:
-    from shadow_core.in_engine.memory.checksums import Checksums
+    from shadow_core.in_engine.memory.checksums import DeviceChecksums
     from shadow_core.in_engine.memory.rank import Rank
     from shadow_plugins.sglang.pools import Pool, Pools
 
@@ -131,7 +131,7 @@ def kv_tensors(of: list[Any]) -> list[Any]:
     )
 
 
-def watch_kv(of: "Pools") -> list[tuple["Pool", "Checksums"]]:
+def watch_kv(of: "Pools") -> list[tuple["Pool", "DeviceChecksums"]]:
     """A draft model's pages are summed with those of the model's own that have their numbers."""
     windows = [of.window.allocator.get_kvcache()] if of.window else []
     full = kv_tensors([pool for pool in pools if pool not in windows])

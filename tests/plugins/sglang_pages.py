@@ -30,6 +30,7 @@ from shadow_core.in_engine import plugin
 from shadow_core.in_engine.hooks import Hooks
 from shadow_core.journal.rows import Journal
 from shadow_plugins.sglang import cache, checkpoints, keepable, keys, patches, pools, versions
+from shadow_plugins.sglang import tree as parked
 from shadow_plugins.sglang.ranks import Ranks
 from tests.plugins.sglang_cpu.sglang_cpu_aids import allocate_without_triton
 
@@ -266,11 +267,39 @@ def run(seed, kind, *shape, vocabulary=(1, 2, 2**62 + 1)):
                 active.cache.publish()
             if chance.random() < 0.3:
                 shadow.follow()
+            if turn == 55:  # as in a check, which then finds damage
+                shadow.cache.plant_all()
         active.cache.publish()
         before = hits(active)
         shadow.take_over()
         totals += sum(before), sum(map(min, before, hits(active := shadow)))
     return totals
+
+
+def check_a_parked_tree_spares_the_device():
+    """Answers behind one system prompt, which grow at every look."""
+    memory, system = {}, [*range(1, 9)]
+    active, shadow = (Engine(memory, 1, 2048, False, False) for _ in range(2))
+    active.take_over()
+    active.admit(request_of([*system, 9], None))
+    active.step(0, 5, ends=True)
+    for row in range(ROWS):
+        active.admit(request_of([*system, 10 + row], None))
+    with (
+        mock.patch.object(parked, "GROWTH", 24),
+        mock.patch.object(versions, "insert", wraps=versions.insert) as inserts,
+        mock.patch.object(versions, "path_to", wraps=versions.path_to) as reads,
+    ):
+        for token in range(50):
+            for row in range(ROWS):
+                active.step(row, token, ends=False)
+            active.cache.publish()
+            shadow.follow()
+        assert inserts.call_count <= 1 + 3 * ROWS, inserts.call_count
+        shadow.take_over()
+        assert reads.call_count == 0
+    for request in active.running.values():
+        assert len(shadow.hit(request_of(request.tokens, None))[1]) >= len(request.tokens) - 6
 
 
 def check_images():
@@ -309,6 +338,7 @@ def hooked():
         runtime_context.get_context().override_server_args(),
         mock.patch.object(plugin, "hooks", lambda: hooks),
         mock.patch.object(cache, "PUBLISH_EVERY", 4),
+        mock.patch.multiple(parked, ROUND=2, GROWTH=12, AT_REST=2),
     ):
         yield
 
@@ -317,6 +347,7 @@ def main(seeds):
     with hooked():
         if not versions.before_1_0():
             check_images()
+        check_a_parked_tree_spares_the_device()
         for page, windowed, bigram in np.ndindex(2, 2, 2):
             for size in (2048, 192):
                 shape = 4**page, size, bool(windowed), bool(bigram)

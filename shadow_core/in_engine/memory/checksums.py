@@ -5,7 +5,8 @@ word always shows.
 """
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -25,6 +26,17 @@ class Checksums(Protocol):
     def damaged(self, units: Units) -> Units: ...
 
     def wipe(self, units: Units) -> None: ...
+
+
+class DeviceChecksums(Checksums):
+    """Those of one device's memory."""
+
+    @abstractmethod
+    def check(self, units: Units) -> Callable[[], Units]:
+        """Set the device to work. Returns what waits for it, and gives the damaged ones."""
+
+    def damaged(self, units: Units) -> Units:
+        return self.check(units)()
 
 
 class Stripe(NamedTuple):
@@ -80,7 +92,7 @@ def _words(address: int, count: int) -> Words:
     return np.ctypeslib.as_array((ctypes.c_uint64 * count).from_address(address))
 
 
-class HostChecksums:
+class HostChecksums(DeviceChecksums):
     def __init__(self, stripes: Sequence[Stripe], units: int, sums: int) -> None:
         self._sums = _words(sums, units)
         self._stripes = [
@@ -103,8 +115,8 @@ class HostChecksums:
     def record(self, units: Units) -> None:
         self._sums[units] = self._sum(units)
 
-    def damaged(self, units: Units) -> Units:
-        return units[np.not_equal(self._sum(units), self._sums[units])]
+    def check(self, units: Units) -> Callable[[], Units]:
+        return lambda: units[np.not_equal(self._sum(units), self._sums[units])]
 
     def wipe(self, units: Units) -> None:
         for stripe in self._stripes:

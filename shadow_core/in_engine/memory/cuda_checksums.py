@@ -1,6 +1,6 @@
 """The checksums on a GPU. All work goes on torch's current stream, behind the engine's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from shadow_core.in_engine.memory import checksums
-from shadow_core.in_engine.memory.checksums import WORD, Stripe
+from shadow_core.in_engine.memory.checksums import WORD, DeviceChecksums, Stripe
 from shadow_core.in_engine.memory.tensors import storage_at
 from shadow_core.journal.rows import Units, distinct
 
@@ -42,7 +42,7 @@ def _visit(  # type: ignore[no-untyped-def]
         tl.atomic_add(sums + unit, tl.sum(total).to(tl.int64), sem="relaxed")
 
 
-class CudaChecksums:
+class CudaChecksums(DeviceChecksums):
     """A takeover must neither compile nor allocate, so both are done now."""
 
     def __init__(self, stripes: Sequence[Stripe], units: int, sums: int, device: Any) -> None:
@@ -70,10 +70,10 @@ class CudaChecksums:
     def record(self, units: Units) -> None:
         self._launch(distinct(units), self._sums, pin=True)
 
-    def damaged(self, units: Units) -> Units:
+    def check(self, units: Units) -> Callable[[], Units]:
         self._launch(units, self._found)
-        differs = torch.ne(self._found, self._sums, out=self._differs).cpu().numpy()
-        return units[np.flatnonzero(differs[units])]
+        differs = torch.ne(self._found, self._sums, out=self._differs)
+        return lambda: units[np.flatnonzero(differs.cpu().numpy()[units])]
 
     def wipe(self, units: Units) -> None:
         self._launch(units, self._found, wipe=True)

@@ -15,7 +15,7 @@ from shadow_core.base.errors import OutOfMemory, ShadowError, size_text
 from shadow_core.base.logs import log
 from shadow_core.in_engine.keeper_link import KeeperLink, die_on_signals
 from shadow_core.in_engine.memory.arena import SCRATCH, too_little
-from shadow_core.in_engine.memory.checksums import WORD, Checksums, HostChecksums, stripes_of
+from shadow_core.in_engine.memory.checksums import WORD, DeviceChecksums, HostChecksums, stripes_of
 from shadow_core.in_engine.memory.heritage import Heritage
 from shadow_core.in_engine.memory.host_tier import HostTier
 from shadow_core.in_engine.memory.kv import FREED_WITHIN, KvMemory
@@ -81,7 +81,7 @@ class Rank:
         link.offer(orders.ParkMemory, self._park)
         link.offer(orders.Wipe, lambda _: self.kv.wipe())
         link.wait_for_device = self._backend.synchronize
-        self.checksums: Checksums = HostChecksums([], 0, 0)
+        self.checksums: DeviceChecksums = HostChecksums([], 0, 0)
         self.host_tier: HostTier | None = None
 
     @property
