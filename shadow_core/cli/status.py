@@ -49,6 +49,8 @@ async def show(args: argparse.Namespace) -> int:
     if gateway := status["gateway"]:
         print(f"{'gateway':24} pid {gateway['pid']:<8} {gateway['address']}")
     print(f"\n{'Armed' if status['armed'] else 'NOT ARMED'}. Failovers: {status['failovers']}.")
+    if status["armed"] and not status["caught_up"]:
+        print("The shadow is still replaying open answers, so a takeover would pause for longer.")
     if status["dropped_blocks"]:
         print(f"KV blocks that failed their check, and were dropped: {status['dropped_blocks']}.")
     if (suspects := status["suspects"]) and suspects["suspected"]:
@@ -104,14 +106,17 @@ async def forget(args: argparse.Namespace) -> int:
     return 0
 
 
-async def armed_pair(folder: Folder) -> EngineStatus:
-    """The active engine, provided that a shadow stands behind it."""
+async def armed_pair(folder: Folder, at_once: bool = False) -> EngineStatus:
+    """The active engine, provided that a shadow stands behind it. That may catch up first."""
     by_role = {engine.state.role: engine for engine in await roster.statuses(folder)}
     if "active" not in by_role:
         raise ShadowError(f"no engine is active in {folder.path}")
     if "shadow" not in by_role:
         raise ShadowError("no shadow is armed, so nothing can take over")
-    return by_role["active"]
+    if at_once:
+        return by_role["active"]
+    await overview.let_shadow_catch_up(folder, by_role["shadow"].state.id)
+    return await armed_pair(folder, at_once=True)
 
 
 async def failover_from(folder: Folder, engine: str) -> Failover:
@@ -126,7 +131,7 @@ async def failover_from(folder: Folder, engine: str) -> Failover:
 
 async def switchover(args: argparse.Namespace) -> int:
     folder = Folder.find(args.dir)
-    active = (await armed_pair(folder)).state.id
+    active = (await armed_pair(folder, at_once=args.force)).state.id
     request = control.Switchover(args.timeout or (0 if args.force else DRAIN_TIMEOUT), args.force)
     with suppress(OSError):  # it may be gone before it can say so
         await transport.ask(folder.keeper_socket(active), request, request.timeout + 10)

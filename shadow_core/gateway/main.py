@@ -16,9 +16,9 @@ from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
 from shadow_core.base.processes import background
 from shadow_core.base.settings import Listen
-from shadow_core.gateway import standbys
 from shadow_core.gateway.app import Gateway
 from shadow_core.gateway.outbox import Connection
+from shadow_core.gateway.standbys import Standbys
 from shadow_core.gateway.switch import Switch
 from shadow_core.protocol import control, records
 from shadow_core.protocol.control import GatewayAddress, Start
@@ -98,7 +98,8 @@ async def serve(args: argparse.Namespace) -> int:
     server = _Server(gateway, listen)
     await switch.roster.meet()
     background(switch.roster.run())
-    background(standbys.keep_up(gateway.exchanges, switch.follower))
+    standbys = Standbys(gateway.exchanges, switch.follower)
+    background(standbys.keep_up())
     background(gateway.quarantine.run())
     if args.only:
         serving = asyncio.create_task(_serve_one_engine(server, switch, folder, listen))
@@ -112,6 +113,7 @@ async def serve(args: argparse.Namespace) -> int:
                 case control.GetGatewayStatus():
                     where, suspects = listen.without_secrets(), gateway.quarantine.status()
                     status = control.GatewayStatus(os.getpid(), where, switch.draining, suspects)
+                    status.caught_up = switch.shadow if standbys.have_caught_up else None
                     channel.reply(request, status)
                 case control.Forget():
                     channel.reply(request, gateway.quarantine.forget())

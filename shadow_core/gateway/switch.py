@@ -114,6 +114,10 @@ class Switch:
     def is_armed(self) -> bool:
         return self._leaving is None and self._shadow() is not None
 
+    @property
+    def shadow(self) -> str | None:
+        return upstream.engine if (upstream := self._shadow()) else None
+
     def passengers(self) -> set[Passenger]:
         return self._active.passengers if self._active else set()
 

@@ -16,6 +16,7 @@ from shadow_core.protocol.hosts import GetHosts, GetOverview
 from shadow_core.protocol.records import R, Request
 
 HEAD_WITHIN = 4.0
+CAUGHT_UP_WITHIN = 20.0
 
 
 async def ask(folder: Folder, name: str, request: Request[R], timeout: float = 2) -> R | None:
@@ -26,6 +27,14 @@ async def ask(folder: Folder, name: str, request: Request[R], timeout: float = 2
 
 async def gateway_status(folder: Folder) -> control.GatewayStatus | None:
     return await ask(folder, "gateway", control.GetGatewayStatus())
+
+
+async def let_shadow_catch_up(folder: Folder, shadow: str) -> None:
+    """Before a takeover that can wait, whose pause would otherwise include the rest."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(CAUGHT_UP_WITHIN):
+            while (gateway := await gateway_status(folder)) and gateway.caught_up != shadow:
+                await asyncio.sleep(0.05)
 
 
 async def services(folder: Folder) -> list[GmsStatus]:
@@ -70,10 +79,12 @@ async def gather(folder: Folder) -> dict[str, Any]:
     failovers = msgspec.to_builtins(past.recent)
     for failover in failovers:
         del failover["monotonic"]
+    shadows = [engine.state.id for engine in engines if engine.state.role == "shadow"]
     return {
         "engines": [_describe(engine) for engine in engines if not engine.state.is_spare],
         "spare": next((_describe(engine) for engine in engines if engine.state.is_spare), None),
-        "armed": any(engine.state.role == "shadow" for engine in engines),
+        "armed": bool(shadows),
+        "caught_up": gateway.caught_up in shadows if gateway else bool(shadows),
         "gms": msgspec.to_builtins(held),
         "hosts": msgspec.to_builtins(followers or head or []),
         "gateway": gateway and {"pid": gateway.pid, "address": gateway.listen.url()},

@@ -174,6 +174,7 @@ class GatewayStatus(Struct):
     listen: Listen
     draining: bool
     suspects: Suspects = field(default_factory=Suspects)
+    caught_up: str | None = None  # the shadow, once it has replayed the answers that it found open
 
 
 class GetGatewayStatus(GatewayRequest[GatewayStatus]):

@@ -66,6 +66,10 @@ class Follow(_Frame):
     promoted: bool
 
 
+class CaughtUp(_Frame):
+    """A standby has replayed the notes that it began with."""
+
+
 class Declined(_Frame):
     """A standby has ended. This may cross its promotion, which then has had no effect."""
 
@@ -108,7 +112,9 @@ class Close(_Frame):
     """To an engine: the client has left. From one: it broke the response off."""
 
 
-Frame = Open | Follow | Declined | Head | Body | Notes | Once | SocketEvent | Pause | Close
+Frame = (
+    Open | Follow | CaughtUp | Declined | Head | Body | Notes | Once | SocketEvent | Pause | Close
+)
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[Frame]).decode

@@ -8,6 +8,7 @@ from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
 from shadow_core.base.logs import log
 from shadow_core.base.processes import describe_exit
+from shadow_core.monitoring import overview
 from shadow_core.protocol import records, transport
 from shadow_core.protocol.control import State, Switchover
 from shadow_core.protocol.editions import Lineage, continues
@@ -18,7 +19,7 @@ from shadow_core.supervisor.edition import Edition
 from shadow_core.supervisor.engines import Engine, Engines
 
 POLL_INTERVAL = 0.02
-STANDBYS_WITHIN = 1.0  # for the gateway to bring the new shadow up to date
+SCHEDULER_WITHIN = 1.0  # for it to take in what the new shadow's HTTP server has replayed
 ANSWER_ALLOWANCE = 10.0
 TAKEOVER_DEADLINE = 300.0
 TRIES_TO_ARM = 2
@@ -120,8 +121,15 @@ class Reloading:
         def is_decided() -> bool:
             return self._engines.edition is candidate.edition or candidate.keeper.ended.done()
 
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._until(is_decided), STANDBYS_WITHIN)
+        async def catch_up() -> None:
+            await overview.let_shadow_catch_up(self._folder, candidate.name)
+            await asyncio.sleep(SCHEDULER_WITHIN)
+
+        waiting = asyncio.create_task(catch_up())
+        try:
+            await self._until(lambda: waiting.done() or is_decided())
+        finally:
+            waiting.cancel()
         old, new = self._active, self._roster.engines.get(candidate.name)
         if old is not None and new is not None and not is_decided():
             timeout, text = self._request.timeout, f"{old.id} is handing over to {new.id}"

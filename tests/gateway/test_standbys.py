@@ -3,11 +3,12 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.cuts import ask_directly
-from tests.harness import Load, Stream, request, wait_for
+from tests.harness import Load, Stream, cli, request, wait_for
 from tests.standin.model import expected
 
 pytestmark = pytest.mark.slow
@@ -29,6 +30,29 @@ def test_a_new_shadow_catches_up_and_follows(worker):
         worker.kill()
     assert stream.finished().text() == expected("s", 2500)
     assert len({(event["id"], event["created"]) for event in stream.events}) == 1
+
+
+@pytest.mark.parametrize("command", ["switchover", "reload"])
+def test_a_planned_takeover_waits_until_the_shadow_has_caught_up(worker, tmp_path, command):
+    def roles():
+        return [(each["role"], each["edition"] != edition) for each in worker.status()["engines"]]
+
+    (brake := tmp_path / "brake").touch()
+    body = {"prompt": "s", "max_tokens": 10**6, "stream": True, "no_replay_while": str(brake)}
+    with request(f"{worker.url}/v1/completions", body) as response, ThreadPoolExecutor() as pool:
+        response.readline()
+        worker.kill()
+        active, edition = (worker.armed()[key] for key in ("id", "edition"))
+        assert "still replaying" in cli("status", "--dir", worker.folder).stdout
+        handing_over = pool.submit(cli, command, "--dir", worker.folder)
+        if command == "reload":
+            wait_for(lambda: ("shadow", True) in roles())
+        worker.complete("time goes by", 400)
+        assert worker.engine("active")["id"] == active and not worker.status()["caught_up"]
+        brake.unlink()
+        assert handing_over.result().returncode == 0
+        wait_for(lambda: worker.status()["caught_up"])
+        assert wait_for(lambda: worker.last_failover()["requests"])["continued"] == 1
 
 
 def test_a_standby_ends_with_its_request(worker):

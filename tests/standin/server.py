@@ -62,6 +62,8 @@ class Server:
         generated, replays = [], record and self.args["resume_fails_with"] != "restart"
         if replays:
             async for steps in record.replay(choice, merge=body.get("merge", True)):
+                while record.is_standby and os.path.exists(body.get("no_replay_while", "")):
+                    await asyncio.sleep(0.01)
                 new = [token for step in steps for token in step["tokens"]]
                 generated += new
                 self.followed += len(new) * record.is_standby

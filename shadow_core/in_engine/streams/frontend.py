@@ -139,6 +139,7 @@ class _Outer:
             scope, answers, request.notes or b"", self._readmission, request.is_standby
         )
         request.transcript, record.on_waiting = record, request.settle
+        record.on_caught_up = request.report_caught_up
         transcript.current.set(record)
         loop = asyncio.get_running_loop()
 

@@ -13,6 +13,7 @@ from shadow_core.in_engine.streams.transcript import Transcript
 from shadow_core.protocol.tunnel import (
     PART,
     Body,
+    CaughtUp,
     Close,
     Declined,
     Follow,
@@ -53,7 +54,7 @@ class Request:
         self.is_standby, self._is_repeat = opened.standby, opened.standby or opened.resent
         self.transcript: Transcript | None = None
         self._held_head: Head | None = None
-        self._running = self._settled = self._unwanted = False
+        self._running = self._settled = self._unwanted = self._caught_up = False
         if not self._is_socket:
             self.hear(Body(self._id, opened.body, opened.more))
 
@@ -97,6 +98,11 @@ class Request:
         """
         self._settled = True
         self._end_if_unwanted()
+
+    def report_caught_up(self) -> None:
+        if not self._caught_up:
+            self._caught_up = True
+            self._tunnel.send(CaughtUp(self._id))
 
     def _end_if_unwanted(self) -> None:
         if self._unwanted and self._settled and not self.over:

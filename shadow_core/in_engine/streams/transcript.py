@@ -61,6 +61,7 @@ class Transcript:
         self.continues = bool(notes)  # an earlier engine has begun the answer
         self.is_standby = standby  # and is still giving it, so that more notes may come
         self.on_waiting: Callable[[], None] = lambda: None
+        self.on_caught_up: Callable[[], None] = lambda: None
         self._abandoned = False
         self.past = Past()
         self.past.add(notes)
@@ -101,6 +102,7 @@ class Transcript:
     async def wait(self, news: asyncio.Event) -> None:
         """For an event that a watcher sets. It ends a standby that is no longer wanted."""
         if not self._abandoned:
+            self.on_caught_up()
             await news.wait()
             news.clear()
         if self._abandoned:
