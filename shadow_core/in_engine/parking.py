@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from shadow_core.in_engine.garbage import put_off_collection
 from shadow_core.in_engine.keeper_link import KeeperLink, get_ready
 from shadow_core.in_engine.kept_cache import KeptCache
 from shadow_core.in_engine.pace import Pace
@@ -100,6 +101,7 @@ class Parking:
         self._cache.open(order)
 
     def _resume(self, order: orders.Resume) -> int | None:
+        put_off_collection()
         kept = self._cache.resume(order.after_fault)
         self._parked = kept is None
         return kept

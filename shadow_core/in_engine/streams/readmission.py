@@ -1,13 +1,12 @@
 """The moment after a takeover in which an engine's HTTP server takes every request in again."""
 
 import asyncio
-import gc
-import threading
 from contextlib import suppress
+
+from shadow_core.in_engine.garbage import put_off_collection
 
 QUIET = 0.02  # with no continued request for this long, the readmission is over
 LONGEST_WAIT = 0.15
-COLLECT_AFTER = 0.5
 
 
 class Readmission:
@@ -26,9 +25,7 @@ class Readmission:
             self._ending.cancel()
         self._ending = asyncio.get_running_loop().call_later(QUIET, self._over.set)
         self._over.clear()
-        if gc.isenabled():
-            gc.disable()
-            threading.Timer(COLLECT_AFTER, gc.enable).start()
+        put_off_collection()
 
     async def give_way(self) -> None:
         if not self._over.is_set():
