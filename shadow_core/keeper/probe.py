@@ -26,6 +26,7 @@ PROMPTS = (
 LOGPROB_TOLERANCE = 0.3
 MIN_COSINE = 0.99
 IMAGE_SIDE = 448
+SMALL_STEPS = 16, 32, 48, 64, 96, 128, 256, 512  # tokens, at which kernels for experts change
 
 
 class Disagreement(ShadowError):
@@ -149,6 +150,18 @@ class Probe:
         """Run the paths that a takeover needs, so that none is compiled or imported during one."""
         await asyncio.gather(*(self._stream(length, n % 2) for n, length in enumerate(lengths)))
 
+    async def try_small_steps(self) -> None:
+        """Open answers come back in a step of any size, and Triton compiles a kernel for each kind.
+
+        Multiples of 16 are kinds too. One of each pair is that, with or without a first token.
+        """
+        for length in (size - less for size in SMALL_STEPS for less in (0, 1)):
+            fields = {"prompt": self._words(length), "max_tokens": 1, "temperature": 0}
+            await self._post("/v1/completions", fields | self._salt())
+
+    def _words(self, count: int) -> str:
+        return " ".join(["the"] * int(min(count, 0.9 * self._longest)))
+
     async def show_image(self) -> None:
         """Its answer is not judged: the user's limits may allow no image, or no chat."""
         picture = {"url": f"data:image/bmp;base64,{base64.b64encode(_noise()).decode()}"}
@@ -159,7 +172,7 @@ class Probe:
             log.info("no image was tried: %d %r", reply.status, reply.body[:300])
 
     async def _stream(self, length: int, temperature: int) -> None:
-        words = " ".join(["the"] * int(min(length, 0.9 * self._longest)))
+        words = self._words(length)
         fields: Any = {"max_tokens": 4, "temperature": temperature, "stream": True}
         fields["ignore_eos"] = True
         fields |= self._salt()
