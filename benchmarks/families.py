@@ -24,7 +24,8 @@ SGLANG = _PLAIN | {
     "mixed": Case(
         "mixed",
         "--json-model-override-args "
-        '{"head_dim":512,"v_head_dim":512,"swa_head_dim":256,"swa_v_head_dim":256}',
+        '{"head_dim":512,"v_head_dim":512,"swa_head_dim":256,"swa_v_head_dim":256,'
+        '"swa_num_key_value_heads":8}',
     ),
     "latent": Case("latent", f"--speculative-algorithm EAGLE {_DRAFTING}"),
     "draft": Case(

@@ -116,7 +116,9 @@ def save_network(size: str, folder: Path) -> None:
         if name.endswith("A_log"):  # a state that fades within a few tokens would hide its damage
             weight.data.fill_(-6)
     # So it never begins a tool call, after which a parser would withhold the rest of the answer.
-    model.get_output_embeddings().weight.data[FIRST_MARKER + MARKERS.index("<tool_call>")] = 0
+    # Nor does it close a string: with `ignore_eos`, stock vLLM fails an answer whose JSON is whole.
+    for marker in ("<tool_call>", '"'):
+        model.get_output_embeddings().weight.data[FIRST_MARKER + MARKERS.index(marker)] = 0
     model.save_pretrained(folder, max_shard_size="4GB")
     config = folder / "config.json"
     write_json(config, read_json(config) | ALSO.get(size, {}))

@@ -2,6 +2,7 @@
 
 import asyncio
 import subprocess
+import timeit
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,11 @@ def nvidia_smi(query: str) -> list[list[str]]:
         output = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader,nounits"])
         return [line.split(", ") for line in output.decode().splitlines()]
     return []
+
+
+def host_ms() -> float:
+    """A fixed job for one core. On a shared host its time varies, and pauses vary with it."""
+    return 1000 * min(timeit.repeat(lambda: {str(n): n for n in range(20_000)}, number=1))
 
 
 def gpu_gib() -> float | None:

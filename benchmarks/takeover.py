@@ -11,7 +11,7 @@ import asyncio
 import json
 import statistics
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from benchmarks.parked import (
     armed,
     gpu_gib,
     healthy,
+    host_ms,
     nvidia_smi,
     parked_cpu,
     rearming,
@@ -36,6 +37,7 @@ from benchmarks.server import Server, new_session
 from shadow_core.base.folder import Folder
 from shadow_core.cli import status
 from shadow_core.cli.load import Stream
+from shadow_core.gateway.inquiry import MAX_DEATHS
 from shadow_core.monitoring import overview
 
 COUNTS = ("failovers", "dropped_blocks")
@@ -67,7 +69,7 @@ async def stock(server: Server, result: Result) -> AsyncIterator[str]:
     server.start()
     await server.up()
     result["greedy"] = await server.greedy()
-    result["throughput"] = await server.throughput()
+    result["throughput"], result["host_ms"] = await server.throughput(), host_ms()
     result["idle_first_token_ms"] = await server.first_token_ms()
     yield "throughput"
     async with server.load(load := server.sized("plain")) as streams:
@@ -104,7 +106,10 @@ async def cached_prompts(server: Server) -> tuple[list[Any], list[Stream]]:
 async def kill(
     server: Server, folder: Folder, streams: list[Stream], load: Load, fault: str
 ) -> Result:
-    victim = await armed(server, folder)
+    victim, began = await armed(server, folder), time.monotonic()
+    while not (await healthy(folder))["caught_up"]:
+        await server.pause()
+    caught_up = time.monotonic() - began
     (witnesses, before), _ = await asyncio.gather(
         cached_prompts(server), asyncio.sleep(server.args.settle)
     )
@@ -122,11 +127,15 @@ async def kill(
         raise SystemExit(f"the request after the kill failed: {fresh.error}")
     while not all(s.error or s.finished or s.times[-1] > fresh.times[0] + 0.2 for s in open_):
         await asyncio.sleep(0.05)
+    if error := next((stream.error for stream in open_ if stream.error), None):
+        raise SystemExit(f"a stream failed at the kill: {error}")
     after = [await server.ask(prompt, 1) for prompt in witnesses]
     await asyncio.sleep(killed + 3 - time.monotonic())
     failover = await status.failover_from(folder, victim["id"])
     seen = {
         "killed": killed,
+        "caught_up_s": caught_up,
+        "host_ms": host_ms(),
         "first_token_ms": 1000 * (fresh.times[0] - killed),
         "pauses_ms": sorted(round(1000 * pause_at(s, killed), 1) for s in open_),
         "tokens_in": tokens_in,
@@ -152,6 +161,15 @@ def pause_at(stream: Stream, killed: float) -> float:
     return Stream(times=stream.times[: first + 8]).pause_after(killed) or 0.0
 
 
+def sharing_clients(server: Server, kills: list[str]) -> Iterator[list[str]]:
+    """No request goes through so many deaths that the gateway would end it."""
+    for _, group in groupby(kills, lambda name: server.sized(name)[:3]):
+        alike = list(group)
+        while alike:
+            yield alike[: MAX_DEATHS - 1]
+            del alike[: MAX_DEATHS - 1]
+
+
 async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
     args = server.args
     folder = Folder.create(args.out / f"{args.name}-worker")
@@ -163,14 +181,13 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
     if args.rounds:
         result["parked_cpu_idle"] = await parked_cpu(folder, 10)
         busy = asyncio.create_task(parked_cpu(folder, 10))
-        result["throughput"] = await server.throughput()
+        result["throughput"], result["host_ms"] = await server.throughput(), host_ms()
         result["parked_cpu_loaded"] = await busy
         result["idle_first_token_ms"] = await server.first_token_ms()
     result["kills"] = []
     yield "throughput"
     result |= {"requests": 0, "errors": []}
-    for _, alike in groupby(args.kills, lambda name: server.sized(name)[:3]):
-        names = list(alike)  # one set of clients goes through all of these
+    for names in sharing_clients(server, args.kills):
         async with server.load(server.sized(names[0])) as streams:
             for name in names:
                 load = server.sized(name)
@@ -205,12 +222,14 @@ def summary(results: Result) -> Result:
             lines[f"{name}: tokens in"] = [round(kill["tokens_in"]) for kill in its]
             lines[f"{name}: longest pause, ms"] = [kill["pauses_ms"][-1] for kill in its]
         lines["cached long prompt, ms"] = [round(kill["long_prompt_ms"]) for kill in kills]
+        lines["a fixed job on the host, ms"] = [round(kill["host_ms"], 1) for kill in kills]
         lines["cache kept"] = [
             round(sum(kill["cached_share_after"]) / (sum(kill["cached_share_before"]) or 1), 3)
             for kill in kills
         ]
         rearmed = [kill for kill in kills if "armed_again_s" in kill]
         lines["armed again, s"] = [round(kill["armed_again_s"], 1) for kill in rearmed]
+        lines["caught up after that, s"] = [round(kill["caught_up_s"], 1) for kill in kills[1:]]
         lines["parked shadow, GiB"] = [round(kill["parked_gib"], 2) for kill in rearmed]
         lines["phases of the last, ms"] = kills[-1]["phases_ms"]
         lines["failed requests"] = f"{len(ours['errors'])} of {ours['requests']}"
@@ -272,7 +291,7 @@ if __name__ == "__main__":
         default="plain:5",
         help=f"LOAD[+FAULT]:COUNT,...; loads: {', '.join(LOADS)}; faults: {', '.join(FAULTS)}",
     )
-    add("--settle", type=float, default=3, help="the least seconds from armed to a kill")
+    add("--settle", type=float, default=2, help="the least seconds from caught up to a kill")
     add("--rounds", type=int, default=3, help="of throughput; 0 skips it")
     add("--scale", type=float, default=1, help="of each load's streams and answers")
     add("--prompt-tokens", type=int, default=2000)
