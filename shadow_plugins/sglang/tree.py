@@ -3,9 +3,9 @@
 Each prefix holds a lock on its path. A prefix that changes is unlocked, evicted and inserted anew,
 so that a growing answer stays one node.
 
-The tree's slots are on the GPU, and each turn that we get there costs the active engine about
-0.3 ms. So changes are planted in rounds, which wait for the GPU as little as they can. Rounds are
-counted in looks at the journal, since every rank must have the same tree.
+The tree's slots are on the GPU, and each turn that we get there is taken from the active engine.
+So changes are planted in rounds, which wait for the GPU as little as they can. Rounds are counted in
+looks at the journal, since every rank must have the same tree.
 """
 
 from collections.abc import Container
