@@ -4,8 +4,8 @@ Each prefix holds a lock on its path. A prefix that changes is unlocked, evicted
 so that a growing answer stays one node.
 
 The tree's slots are on the GPU, and each turn that we get there is taken from the active engine.
-So changes are planted in rounds, which wait for the GPU as little as they can. Rounds are counted in
-looks at the journal, since every rank must have the same tree.
+So changes are planted in rounds, which wait for the GPU as little as they can. Rounds are counted
+in looks at the journal, since every rank must have the same tree.
 """
 
 from collections.abc import Container
