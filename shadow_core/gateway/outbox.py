@@ -1,11 +1,15 @@
 """The bytes of a response on their way to its client."""
 
 import asyncio
+import time
 
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from shadow_core.base import asgi
 from shadow_core.base.asgi import Headers, Scope, Send
+
+MANY = 200  # streams
+LONGEST_ROUND = 0.025
 
 
 class Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
@@ -16,13 +20,31 @@ class Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
         super().connection_made(transport)
 
 
-_filled: list["Outbox"] = []
+class _Round:
+    """The outboxes that one callback will write.
+
+    With many streams one read has about one event for each, however far behind the gateway is. So
+    while each pass of the loop brings more, the writes wait, and then take several events each.
+    """
+
+    def __init__(self) -> None:
+        self.filled: list[Outbox] = []
+        self.has_grown = False
+
+    def begin(self) -> None:
+        asyncio.get_running_loop().call_soon(self._write, time.monotonic() + LONGEST_ROUND)
+
+    def _write(self, deadline: float) -> None:
+        if self.has_grown and len(self.filled) >= MANY and time.monotonic() < deadline:
+            self.has_grown = False
+            asyncio.get_running_loop().call_soon(self._write, deadline)
+        else:
+            for outbox in self.filled:
+                outbox.write_chunk()
+            self.filled.clear()
 
 
-def _write_all() -> None:
-    for outbox in _filled:
-        outbox.write_chunk()
-    _filled.clear()
+_round = _Round()
 
 
 class Outbox:
@@ -51,9 +73,10 @@ class Outbox:
         if self._direct is None:
             self.news.set()
         elif not self.size:
-            if not _filled:
-                asyncio.get_running_loop().call_soon(_write_all)
-            _filled.append(self)
+            if not _round.filled:
+                _round.begin()
+            _round.filled.append(self)
+        _round.has_grown = True
         self._waiting.append(data)
         self.size += len(data)
 

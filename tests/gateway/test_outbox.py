@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from uvicorn.server import ServerState
 
+from shadow_core.gateway import outbox
 from shadow_core.gateway.outbox import Connection, Outbox
 
 GET = b"GET / HTTP/1.1\r\nHost: x\r\n\r\n"
@@ -118,3 +119,19 @@ def test_a_client_that_has_gone_holds_up_no_other():
             assert sock.recv(1000).endswith(b"\r\n1\r\nb\r\n")
 
     uvloop.run(run())
+
+
+@pytest.mark.parametrize(("longest_round", "chunks"), [(3600, 1), (0, 5)])
+def test_a_backlog_shares_writes_for_a_bounded_time(monkeypatch, longest_round, chunks):
+    monkeypatch.setattr(outbox, "MANY", 1)
+    monkeypatch.setattr(outbox, "LONGEST_ROUND", longest_round)
+
+    async def run():
+        async with client_of(answer := Answer()) as sock:
+            await put_each(answer, [b"~"] * 5, passes=1)
+            received = b""
+            while received.count(b"~") < 5:
+                received += await asyncio.get_running_loop().sock_recv(sock, 5000)
+            return received.count(b"~\r\n")
+
+    assert uvloop.run(run()) == chunks
