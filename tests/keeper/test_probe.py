@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from shadow_core.keeper.probe import Probe, agree
+from shadow_core.keeper.probe import SMALL_STEPS, Probe, agree
 from shadow_core.protocol.engine import ProbeAnswer
 from shadow_core.protocol.engine_client import Response
 from shadow_core.protocol.tunnel import Body
@@ -46,3 +46,18 @@ def test_no_probe_can_hit_the_cache_on_scratch(on_scratch, salts):
 
     assert asyncio.run(check()) == ProbeAnswer([{"a": -1.0}] * 2)
     assert len({body["cache_salt"] for body in bodies if "cache_salt" in body}) == salts
+
+
+@pytest.mark.parametrize("first_tokens", [0, 1])
+def test_small_steps_are_of_both_kinds_that_triton_tells_apart(first_tokens):
+    bodies = []
+
+    class Engine:
+        async def fetch(self, head, body, notes):
+            bodies.append(json.loads(body))
+
+    asyncio.run(Probe(Engine(), None, True).try_small_steps())
+    steps = [len(body["prompt"].split()) + first_tokens for body in bodies]
+    assert {step for step in steps if step % 16 == 0} == {*SMALL_STEPS}
+    assert sum(step % 2 for step in steps) == len(SMALL_STEPS)
+    assert len({body["cache_salt"] for body in bodies}) == len(bodies)
