@@ -16,7 +16,7 @@ from tests.plugins.engine_names import used_by_plugins
 PLUGINS = ("sglang", "trtllm", "vllm")
 # What plugins call on the tensors, containers, queues and tokenisers that an engine holds.
 NOT_THE_ENGINES = """
-    __name__ append astype clear cpu cuda data_ptr decode detail endswith expand extend flatten
+    __name__ any append astype clear cpu cuda data_ptr decode detail endswith expand extend flatten
     from_numpy get index index_add_ is_available is_cuda isdecimal items itemsize keys long name
     nan_to_num_ numpy partition poll pop put_nowait query removeprefix removesuffix rpartition split
     startswith strip tensor to tolist type update values view
