@@ -1,8 +1,9 @@
 """One reload: a shadow from a new command takes over, or else nothing changes."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from typing import Any, TypeVar
 
 from shadow_core.base.errors import ShadowError
 from shadow_core.base.folder import Folder
@@ -17,6 +18,8 @@ from shadow_core.protocol.reload import Reload, Reloaded, ReloadNews, Stage, Ste
 from shadow_core.protocol.transport import Channel
 from shadow_core.supervisor.edition import Edition
 from shadow_core.supervisor.engines import Engine, Engines
+
+T = TypeVar("T")
 
 POLL_INTERVAL = 0.02
 SCHEDULER_WITHIN = 1.0  # for it to take in what the new shadow's HTTP server has replayed
@@ -62,11 +65,7 @@ class Reloading:
         if self._request.timeout >= (held := old.spec.options.hold_timeout):
             raise ShadowError(f"--timeout must be below the {held:g} s that requests are held for")
         self._step("reading", "reading the command's options")
-        reading = asyncio.create_task(old.followed_by(self._request.launch or old.launch, name))
-        try:
-            await self._until(reading.done)
-        finally:
-            reading.cancel()
+        reading = await self._attend(old.followed_by(self._request.launch or old.launch, name))
         edition = reading.result()
         with self._engines.paused():
             try:
@@ -125,22 +124,14 @@ class Reloading:
             await overview.let_shadow_catch_up(self._folder, candidate.name)
             await asyncio.sleep(SCHEDULER_WITHIN)
 
-        waiting = asyncio.create_task(catch_up())
-        try:
-            await self._until(lambda: waiting.done() or is_decided())
-        finally:
-            waiting.cancel()
+        await self._attend(catch_up(), unless=is_decided)
         old, new = self._active, self._roster.engines.get(candidate.name)
         if old is not None and new is not None and not is_decided():
             timeout, text = self._request.timeout, f"{old.id} is handing over to {new.id}"
             if not continues(new.term.lineage, old.term.lineage):
                 text += f" once it has finished its answers, within {timeout:g} s"
             self._step("handing_over", text)
-            asking = asyncio.create_task(self._ask_to_leave(old.id))
-            try:
-                await self._until(lambda: asking.done() or is_decided())
-            finally:
-                asking.cancel()
+            asking = await self._attend(self._ask_to_leave(old.id), unless=is_decided)
             self._roster.catch_up()
             refusal = asking.done() and asking.result()
             if refusal and not is_decided() and candidate.name in self._roster.engines:
@@ -216,6 +207,17 @@ class Reloading:
             if self._client.is_readable() and not to_the_end:  # it says nothing more, so it left
                 raise ShadowError("it was called off")
             await asyncio.sleep(POLL_INTERVAL)
+
+    async def _attend(
+        self, work: Coroutine[Any, Any, T], unless: Callable[[], bool] = lambda: False
+    ) -> asyncio.Task[T]:
+        """Returns its task: done, or else just cancelled because it is no longer needed."""
+        task = asyncio.create_task(work)
+        try:
+            await self._until(lambda: task.done() or unless())
+        finally:
+            task.cancel()
+        return task
 
     def _step(self, stage: Stage, text: str) -> None:
         if (step := Step(stage, text, self._is_armed)) != self._last:
