@@ -32,13 +32,7 @@ SGLANG = _PLAIN | {
         "dense", "--speculative-algorithm STANDALONE --speculative-draft-model-path {} " + _DRAFTING
     ),
 }
-COLUMNS = {
-    "Cache": "{cache}",
-    "Hits kept": "{hits[0]} of {hits[1]}",
-    "Longest pause": "{pause_ms:.0f} ms",
-    "Log-probabilities differ by": "{difference:.2g}",
-    "Stock's": "{rounding:.2g}",
-}
+COLUMNS = {"Hits kept": "{hits[0]} of {hits[1]}"}
 
 if __name__ == "__main__":
     trials.main(__doc__, "family", {"vllm": VLLM, "sglang": SGLANG}, COLUMNS)

@@ -30,13 +30,7 @@ SGLANG = {
         "experts", "--tp-size 2 --nnodes 2 --dist-init-addr 127.0.0.1:{port}", "--node-rank 1"
     ),
 }
-COLUMNS = {
-    "Cache": "{cache}",
-    "Stock step": "{step_ms:.1f} ms",
-    "Longest pause": "{pause_ms:.0f} ms",
-    "Log-probabilities differ by": "{difference:.2g}",
-    "Stock's": "{rounding:.2g}",
-}
+COLUMNS = {"Stock step": "{step_ms:.1f} ms"}
 
 if __name__ == "__main__":
     trials.main(__doc__, "layout", {"vllm": VLLM, "sglang": SGLANG}, COLUMNS)

@@ -139,7 +139,7 @@ async def kill(
         "first_token_ms": 1000 * (fresh.times[0] - killed),
         "pauses_ms": sorted(round(1000 * pause_at(s, killed), 1) for s in open_),
         "tokens_in": tokens_in,
-        "phases_ms": {"noticed": 1000 * (failover.monotonic - killed)} | failover.phases_ms,
+        "phases_ms": failover.phases_since(killed),
         "cached_tokens": failover.cached_tokens,
         "reason": failover.reason,
         "cached_share_before": list(map(cached_share, before)),

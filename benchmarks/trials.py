@@ -173,8 +173,7 @@ class Trial:
         self.result["hits"] = [await self._hits(), before]
         failover = await status.failover_from(self._folder, self._victim["id"])
         self.result["cache"] = failover.cache
-        self.result["phases_ms"] = {"noticed": 1000 * (failover.monotonic - killed)}
-        self.result["phases_ms"] |= failover.phases_ms
+        self.result["phases_ms"] = failover.phases_since(killed)
         self.result["next_tokens_ms"] = [
             [round(1000 * (at - killed)) for at in answer.times if at > killed][:4]
             for answer in answers
@@ -221,7 +220,14 @@ async def _run(args: argparse.Namespace, cases: dict[str, Case]) -> dict[str, Re
     return {trial.name: trial.result for trial in trials}
 
 
-def _table(title: str, columns: Columns, results: dict[str, Result]) -> str:
+def _table(title: str, own: Columns, results: dict[str, Result]) -> str:
+    columns = {
+        "Cache": "{cache}",
+        **own,
+        "Longest pause": "{pause_ms:.0f} ms",
+        "Log-probabilities differ by": "{difference:.2g}",
+        "Stock's": "{rounding:.2g}",
+    }
     rows = [[title.title(), *columns], ["---"] * (1 + len(columns))]
     for name, seen in results.items():
         cells = (

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import time
+from itertools import accumulate
 from typing import Any
 
 import aiohttp
@@ -62,9 +63,8 @@ async def _drill(folder: Folder, count: int, kill: Kill) -> dict[str, Any]:
         fresh = await Stream().run(session, url, model=model, prompt="Hello", max_tokens=1)
         await running
     failover = await failover_from(folder, victim)
-    timeline = {"noticed": 1000 * (failover.monotonic - killed)}
-    for phase, milliseconds in failover.phases_ms.items():
-        timeline[phase] = max(timeline.values()) + milliseconds
+    phases = failover.phases_since(killed)
+    timeline = dict(zip(phases, accumulate(phases.values()), strict=True))
     pauses = [pause for stream in streams if (pause := stream.pause_after(killed))]
     return {
         "from": victim,

@@ -75,6 +75,10 @@ class Failover(Struct):
     phases_ms: dict[str, float]
     requests: Outcomes | None = None  # the gateway adds them a second later
 
+    def phases_since(self, death: float) -> dict[str, float]:
+        """In milliseconds, for whoever knows that moment on the monotonic clock."""
+        return {"noticed": 1000 * (self.monotonic - death)} | self.phases_ms
+
 
 class History(Record):
     """Only the active engine's keeper changes it, and the highest revision is the true one."""
