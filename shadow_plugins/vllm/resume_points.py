@@ -2,9 +2,10 @@
 
 Of a sliding window or a recurrent state, vLLM 0.32 and later cache only what ends a prompt, so a
 successor would compute each answer again. These are the hashes that it leaves out, for an answer's
-last two block boundaries: the client may not have the tokens of the last.
+last two block boundaries that a hit may end at: the client may not have the tokens of the last.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -26,9 +27,11 @@ class ResumePoints:
 
     def __init__(self, scheduler: Any, group: int, is_recurrent: bool, lag: int) -> None:
         self._requests, self._pool = scheduler.requests, scheduler.kv_cache_manager.block_pool
-        self._manager = scheduler.kv_cache_manager.coordinator.single_type_managers[group]
+        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+        self._manager = managers[group]
         self._group, self._is_recurrent, self._lag = group, is_recurrent, lag
         self._size: int = self._manager.block_size
+        self._spacing = math.lcm(*(each.block_size for each in managers))  # of points, in tokens
         self._trails: dict[str, _Trail] = {}
 
     def step_finished(self, ended: Iterable[str]) -> None:
@@ -63,12 +66,13 @@ class ResumePoints:
                     kv_cache_group_id=self._group,
                 )
                 trail.hashed.append((place, block, block.block_hash))
-        self._retire(trail, self._first_needed(trail.end))
+        self._retire(trail, self._first_needed(end, points_back=1))
         trail.end = end
 
-    def _first_needed(self, end: int) -> int:
-        """With a drafter, a hit gives up its last block."""
-        tokens = max(end - self._lag, 0) * self._size
+    def _first_needed(self, end: int, points_back: int = 0) -> int:
+        """With a drafter, a hit gives up its last block of the largest size."""
+        point = end * self._size // self._spacing - self._lag - points_back
+        tokens = max(point, 0) * self._spacing
         return max(int(self._manager.get_num_skipped_tokens(tokens)) // self._size, 0)
 
     def _retire(self, trail: _Trail, before: int) -> None:
