@@ -27,9 +27,10 @@ def families_of(config: dict[str, Any]) -> list[str]:
         or "0" in str(has.get("attn_type_list")),
         "cross-attention": "is_encoder_decoder" in has or "cross_attention_layers" in has,
         "compressed attention": any(key.startswith("compress_rat") for key in has),
+        "attention compressed in pairs": 2 in has.get("compress_ratios", ()),
         "layers of different cache sizes": "head_dim" in str(has.get("per_layer_config"))
         or any(has[key] != has.get(usual) for key, usual in _SIZES.items() if key in has),
-        "sparse attention": "index_topk" in has,
+        "sparse attention": "index_topk" in has or "sparse_attention_config" in has,
         "sliding windows": "sliding_window" in has and config.get("use_sliding_window", True),
         "latent attention": "kv_lora_rank" in has,
     }

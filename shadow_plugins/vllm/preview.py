@@ -9,7 +9,7 @@ STARTS = ("vllm serve",)
 # What `keepable.why_not` will make of each family of models. Any other keeps its cache.
 FAMILIES = {
     "cross-attention": "cold",
-    "compressed attention": "cold",
+    "attention compressed in pairs": "cold",
     "sparse attention and recurrent state": "cold",
 }
 COST = {

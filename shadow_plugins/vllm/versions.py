@@ -85,13 +85,11 @@ def advance_grammar(manager: Any, request: Any, token: int) -> bool:
 
 
 def kinds_of(group: Any) -> set[str]:
-    """The kinds of cache in a group of layers."""
-    kinds = {type(spec).__name__.removesuffix("Spec") for spec in _specs(group).values()}
+    """The kinds of cache in a group of layers. A window is one kind, latent or not."""
     if hasattr(group, "manager_config"):  # 0.35 names a kind by its manager
-        kind = group.manager_config.manager_cls.__name__.removesuffix("Manager")
-        is_latent = "MLAAttention" in kinds
-        return {"SlidingWindowMLA" if kind == "SlidingWindow" and is_latent else kind}
-    return kinds
+        return {group.manager_config.manager_cls.__name__.removesuffix("Manager")}
+    names = (type(spec).__name__ for spec in _specs(group).values())
+    return {name.removesuffix("Spec").removesuffix("MLA") for name in names}
 
 
 def _specs(group: Any) -> Any:

@@ -45,8 +45,17 @@ LAYOUTS = {
     "chunked": ([("full", BLOCK), ("chunk", BLOCK)], BLOCK),
     "mixed": ([("full", BLOCK), ("window", 4)], 4),
     "mixed the other way": ([("full", 4), ("window", BLOCK)], 4),
+    "compressed": ([("full", BLOCK), ("window", 8), ("latent window", 2)], 2),
 }
-WITH_A_DRAFTER = "dense", "recurrent", "hits within a block", "saved in mid-step", "sliding"
+WITH_A_DRAFTER = (
+    "dense",
+    "recurrent",
+    "hits within a block",
+    "saved in mid-step",
+    "sliding",
+    "mixed",
+    "compressed",
+)
 
 
 def group(name, kind, size, drafts):
@@ -58,22 +67,24 @@ def group(name, kind, size, drafts):
     if can_save:
         saving |= {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1}
     size //= 1 + kind.startswith("halved")
-    kind = kind.split()[-1]
+    is_latent, kind = kind.startswith("latent"), kind.split()[-1]
+    window = 2 * size if is_latent else WINDOW  # a compressor's is far shorter than a full block
     heads = {"block_size": size, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
     state = {"block_size": size, "shapes": ((8,),), "dtypes": (torch.float32,)}
     if hasattr(kv, "ManagerConfig"):
         manager, params = {
             "full": (managers.FullAttentionManager, {}),
-            "window": (managers.SlidingWindowManager, {"sliding_window": WINDOW}),
+            "window": (managers.SlidingWindowManager, {"sliding_window": window}),
             "chunk": (managers.ChunkedLocalAttentionManager, {"attention_chunk_size": CHUNK}),
             "state": (managers.MambaManager, {"enable_prefix_caching": True, **saving}),
         }[kind]
         spec = kv.MambaSpec(**state) if kind == "state" else kv.AttentionSpec(**heads)
         config = kv.ManagerConfig(manager, manager.Params(**params))
         return kv.KVCacheGroup({name: spec}, config, size, dcp_sharded=spec.dcp_sharded)
+    windowed = kv.SlidingWindowMLASpec if is_latent else kv.SlidingWindowSpec
     specs = {
         "full": kv.FullAttentionSpec(**heads),
-        "window": kv.SlidingWindowSpec(**heads, sliding_window=WINDOW),
+        "window": windowed(**heads, sliding_window=window),
         "chunk": kv.ChunkedLocalAttentionSpec(**heads, attention_chunk_size=CHUNK),
         "state": kv.MambaSpec(**state, mamba_cache_mode="align", **saving),
     }
@@ -213,17 +224,19 @@ def run(config, layout, unit, blocks, is_ahead):
         for request in scheduler.running * (not is_ahead):
             if not request.is_prefill_chunk:
                 request.spec_token_ids = [0] * chance.randint(0, active.drafts)
-        # In step, vLLM frees a state that drafts have passed before it would cache it.
-        has_points = is_ahead or not (active.drafts and active.cache.is_recurrent)
+        # In step, vLLM frees a state or short window that drafts have passed before it caches it.
+        is_brief = active.cache.is_recurrent or layout == LAYOUTS["compressed"][0]
+        has_points = is_ahead or not (active.drafts and is_brief)
         lost = BLOCK * bool(active.drafts)  # with a drafter, a hit gives up its last block
         for request in scheduler.running * (blocks > 1000 and has_points):
             # A client is a few tokens behind.
             seen = request.num_tokens - 3 - 2 * active.drafts
-            if seen > request.num_prompt_tokens + BLOCK + lost:
+            # With a drafter and two block sizes, vLLM finds no hit that is shorter than a window.
+            if seen > max(request.num_prompt_tokens + BLOCK + lost, 3 * lost):
                 found = shadow.manager.coordinator.find_longest_cache_hit(
                     request.block_hashes, seen
                 )
-                assert found[1] >= seen // BLOCK * BLOCK - lost, "no point"
+                assert found[1] >= seen // BLOCK * BLOCK - lost, f"no point at {seen}"
     take_over(shadow, scheduler.running)
 
 

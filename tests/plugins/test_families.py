@@ -1,8 +1,9 @@
-"""vLLM's cache through a kill, for models with recurrent state, windows or two block sizes."""
+"""vLLM's cache through a kill, for models with recurrent state, windows or several block sizes."""
 
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from tests.plugins.clients import CONTINUED
 
 pytestmark = [pytest.mark.engine, pytest.mark.extended]
 
-BLOCK = 128  # a multiple of each family's block sizes
+BLOCK = 128  # a multiple of each family's block sizes, and half of DeepSeek V4's
 TOKEN, ANSWER = 500, BLOCK + 12
 BEFORE_THE_BOUNDARY = 4  # tokens of the answer that fill its prompt's last block
 
@@ -23,6 +24,11 @@ def command_of(family, venv="vllm"):
     if family == "recurrent":
         flags += ["--block-size", BLOCK]
         flags += ["--dtype", "bfloat16", "--mamba-ssm-cache-dtype", "float32"]  # all a CPU takes
+    if family == "compressed":
+        if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
+            pytest.skip("this CPU cannot run DeepSeek V4's kernels")
+        flags += ["--dtype", "bfloat16", "--kv-cache-dtype", "fp8", "--tokenizer-mode", "hf"]
+        flags += ["--kv-cache-memory-bytes", 256 << 20]
     return *setups.vllm(families.written(family), venv), *flags
 
 
@@ -59,15 +65,17 @@ def as_a_prompt(worker, prompt):
         ("recurrent", "vllm-oldest", []),
         ("mixed", "vllm", []),
         ("sliding", "vllm", ["overlap"]),
+        ("compressed", "vllm", ["compressed", "overlap"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value) or "in-step",
 )
 def test_a_kill_keeps_the_cache_and_the_answer_so_far(serve, family, venv, plugins):
     worker = serve(*command_of(family, venv), plugins=plugins)
     worker.armed()
-    earlier = [prompt_of(n, n * BLOCK + 20) for n in (1, 2, 3)]
-    assert [hits(worker, prompt) for prompt in earlier * 2] == [0] * 3 + [BLOCK, 256, 384]
-    prompt = prompt_of(0, 3 * BLOCK - BEFORE_THE_BOUNDARY)
+    ends = [n * BLOCK * (1 + (family == "compressed")) for n in (1, 2, 3)]
+    earlier = [prompt_of(end, end + 20) for end in ends]
+    assert [hits(worker, prompt) for prompt in earlier * 2] == [0] * 3 + ends
+    prompt = prompt_of(0, ends[-1] - BEFORE_THE_BOUNDARY)
     whole = logprobs(answer(worker, prompt, cache_salt="whole"))
     rounding = np.abs(as_a_prompt(worker, prompt) - whole).mean()
 
@@ -78,9 +86,9 @@ def test_a_kill_keeps_the_cache_and_the_answer_so_far(serve, family, venv, plugi
     print(f"{family}: {difference=:.2g}, {rounding=:.2g}, spread={whole.std():.2g}")
     assert difference <= max(rounding, 1e-5) < whole.std()
     assert worker.metrics()[CONTINUED] == 1 and worker.last_failover()["cache"] == "kept"
-    assert [hits(worker, prompt) for prompt in earlier] == [BLOCK, 256, 384]
+    assert [hits(worker, prompt) for prompt in earlier] == ends
     # The dead engine cached this, so the stream did not go back to its prompt.
-    assert hits(worker, prompt + [TOKEN] * (BEFORE_THE_BOUNDARY + 1)) == 3 * BLOCK
+    assert hits(worker, prompt + [TOKEN] * (BEFORE_THE_BOUNDARY + 1)) == ends[-1]
     assert worker.status()["dropped_blocks"] == 0
 
 

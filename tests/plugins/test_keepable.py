@@ -43,12 +43,17 @@ def test_recurrent_state_is_kept_only_where_steps_alone_write_it(group, options,
     assert why_not(group("SlidingWindow"), **options) is None
 
 
+def test_a_latent_window_is_kept():
+    assert why_not(old_group("SlidingWindowMLA")) is None
+    assert why_not(new_group("SlidingWindow", "MLAAttention")) is None
+
+
 @pytest.mark.parametrize(
     ("group", "said"),
     [
         (old_group("CircularBuffer"), "CircularBuffer"),
-        (old_group("SlidingWindowMLA"), "SlidingWindowMLA"),
-        (new_group("SlidingWindow", "MLAAttention"), "SlidingWindowMLA"),
+        (new_group("CircularBuffer"), "CircularBuffer"),
+        (old_group("SlidingWindowMLA", prefix_cacheable=False), "rebuilds"),
         (new_group("SlidingWindow", prefix_cacheable=False), "rebuilds"),
     ],
 )
