@@ -158,7 +158,10 @@ ATTRIBUTES = {
     # The model runner.
     f"{_MANAGERS}.tp_worker:TpModelWorker": "model_runner",
     f"{_SRT}.model_executor.model_runner:ModelRunner": "attn_backend",
-    f"{_CACHE}.memory_pool:MHATokenToKVPool": "k_buffer size v_buffer",
+    f"{_CACHE}.memory_pool:MHATokenToKVPool": "is_quantized_kv_cache k_buffer size v_buffer",
+    f"{_CACHE}.memory_pool:MHATokenToKOnlyPool": "k_buffer size",
+    f"{_CACHE}.memory_pool:MiniMaxSparseKVPool": "index_k_pool index_kv_pool main_pool",
+    f"{_CACHE}.memory_pool:DSATokenToKVPool": "index_k_with_scale_buffer index_kpool>=1",
     f"{_CACHE}.memory_pool:MLATokenToKVPool": "kv_buffer size",
     f"{_SRT}.configs.model_config:ModelConfig": """
         context_len hf_config hf_text_config hidden_size is_multimodal model_path quantization""",

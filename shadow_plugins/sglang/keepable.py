@@ -8,9 +8,10 @@ from shadow_plugins.sglang.pools import allocators_of
 # Those that keep nothing for a prefix but KV, at the same slots as the model's own.
 DRAFTERS = ("EAGLE", "EAGLE3", "FROZEN_KV_MTP", "NGRAM", "STANDALONE")
 DECODING_WITHOUT = "a decode engine needs --disaggregation-decode-enable-radix-cache"
-# Subclasses have more to them, such as an index, and are not kept.
+# Other subclasses have more to them, and are not kept.
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
-_POOLS = ("MHATokenToKVPool", "MLATokenToKVPool", "SWAKVPool")
+_INDEXED = {"DSATokenToKVPool", "MHATokenToKOnlyPool"}  # a page has its part of the index
+_POOLS = {"MHATokenToKVPool", "MLATokenToKVPool", "SWAKVPool", *_INDEXED}
 
 
 def why_not(
@@ -38,10 +39,16 @@ def why_not(
     for each in (allocator, *parts):
         if type(each).__name__ not in _ALLOCATORS or each.need_sort:
             return f"the pages of a {type(each).__name__} are not kept"
-    own = [_attention_in(part.get_kvcache()) for part in parts]
-    for pool in (_attention_in(allocator.get_kvcache()), *own, *shared_pools):
+    own = [pool for part in parts for pool in _attention_in(part.get_kvcache())]
+    for pool in (*_attention_in(allocator.get_kvcache()), *own, *shared_pools):
         if type(pool).__name__ not in _POOLS:
             return f"a {type(pool).__name__} is not kept"
+        if getattr(pool, "is_quantized_kv_cache", False):  # every step writes its workspace
+            return "the cache is not kept with this --kv-cache-dtype"
+        if getattr(pool, "index_kpool", 1) != 1:  # each request has the end of it
+            return "an index of pooled keys is not kept"
+        if type(pool).__name__ in _INDEXED and (has_states or versions.role_of(scheduler)):
+            return "sparse attention is not kept with recurrent state, or in disaggregation"
     if any(pool not in shared_pools for pool in own):
         return "a KV cache of this type is not kept"
     if any(pool.size != parts[0].size for pool in shared_pools if pool not in own):
@@ -49,8 +56,10 @@ def why_not(
     return None
 
 
-def _attention_in(pool: Any) -> Any:
-    return pool.full_kv_pool if type(pool).__name__ == "HybridLinearKVPool" else pool
+def _attention_in(pool: Any) -> list[Any]:
+    if type(pool).__name__ == "MiniMaxSparseKVPool":
+        return [each for each in (pool.main_pool, pool.index_kv_pool, pool.index_k_pool) if each]
+    return [pool.full_kv_pool if type(pool).__name__ == "HybridLinearKVPool" else pool]
 
 
 def _puts_states_in_doubt(table: Any, shared_states: list[Any]) -> str | None:

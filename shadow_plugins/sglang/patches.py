@@ -21,6 +21,19 @@ _APART = "sglang.srt.disaggregation"
 _EVENTS = f"{_APART}.kv_events:ZmqEventPublisher"
 _CONFIGURATOR = f"{_CACHE}.kv_cache_configurator:KVCacheConfigurator"
 _BOOTSTRAP = "sglang.srt.distributed.bootstrap"
+_POOL = f"{_CACHE}.memory_pool:"
+_KV_MAKERS = (
+    f"{_POOL}MHATokenToKVPool._create_buffers_normal",
+    f"{_POOL}MHATokenToKVPool._create_quantized_buffers",
+    f"{_POOL}MHATokenToKVPoolFP4._create_buffers",
+    f"{_POOL}MHATokenToKVPoolMXFP8._create_buffers",
+    f"{_POOL}PageMajorMHATokenToKVPool._create_buffers",
+    f"{_POOL}MLATokenToKVPool._create_buffers",
+    f"{_POOL}MLATokenToKVPoolFP4._create_buffers",
+    # Sparse attention's index.
+    f"{_POOL}DSATokenToKVPool._create_index_buffers|{_POOL}DSATokenToKVPool._create_index_key_cache",
+    f"{_POOL}MHATokenToKOnlyPool.__init__",
+)
 
 # Without the flag there are only these, and nothing that `table` imports is loaded.
 COMMAND_LINE = [
@@ -250,15 +263,6 @@ def table() -> list[Hook]:
             ("self", "logits_output", "sampling_info"),
             fires=False,
         ),
-        Hook(f"{_CACHE}.memory_pool:MambaPool.__init__", worker.allocate_states, fires=False),
-        Hook(
-            f"{_CACHE}.memory_pool:MHATokenToKVPool._create_buffers_normal",
-            worker.allocate_kv,
-            fires=False,
-        ),
-        Hook(
-            f"{_CACHE}.memory_pool:MLATokenToKVPool._create_buffers",
-            worker.allocate_kv,
-            fires=False,
-        ),
+        Hook(f"{_POOL}MambaPool.__init__", worker.allocate_states, fires=False),
+        *(Hook(maker, worker.allocate_kv, fires=False) for maker in _KV_MAKERS),
     ]

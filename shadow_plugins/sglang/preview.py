@@ -11,8 +11,8 @@ STARTS = ("sglang serve", "python -m sglang.launch_server")
 # What `keepable.why_not` will make of each family of models. Any other keeps its cache.
 FAMILIES = {
     "cross-attention": "unknown",
-    "compressed attention": "cold",
-    "sparse attention": "cold",
+    "compressed attention": "refused",
+    "sparse attention and recurrent state": "cold",
     "recurrent state and sliding windows": "cold",
 }
 _STATES_IN_DOUBT = (
@@ -45,6 +45,10 @@ def _cache(args: argparse.Namespace) -> tuple[str, str] | None:
     drafter = str(args.speculative_algorithm or "").upper()
     if drafter not in ("", "NEXTN", *keepable.DRAFTERS):  # NEXTN is EAGLE
         return "cold", f"it is not kept with {drafter} speculative decoding"
+    if "fp4" in args.kv_cache_dtype or args.kv_cache_dtype == "mxfp8":
+        return "cold", f"it is not kept with --kv-cache-dtype {args.kv_cache_dtype}"
+    if args.enable_page_major_kv_layout:
+        return "cold", "it is not kept with --enable-page-major-kv-layout"
     return None
 
 
@@ -52,7 +56,7 @@ def describe(args: argparse.Namespace) -> dict[str, Any]:
     doubts_states = args.pp_size > 1 or any(map(vars(args).get, _STATES_IN_DOUBT.split()))
     cold = ["recurrent state"] if doubts_states else []
     if args.disaggregation_mode != "null":
-        cold = ["recurrent state", "sliding windows"]
+        cold = ["recurrent state", "sliding windows", "sparse attention"]
     return {
         "unsupported": command.unsupported(args),
         "listen": command.listen_of(args),

@@ -65,7 +65,8 @@ def run_loop(original: Original, scheduler: Any) -> None:
         if _ranks is not ranks.connect():
             _coupling, link.heartbeat.is_coupled = replicas.Coupling(_ranks.count), True
         if not worker.rank.kv.size:
-            raise ShadowError("SGLang made its KV cache in a way that our hooks do not cover")
+            kind = type(scheduler.token_to_kv_pool_allocator.get_kvcache()).__name__
+            raise ShadowError(f"a model whose cache is a {kind} cannot have a shadow")
         if versions.role_of(scheduler):
             _own_prompts = transfers.prepare(scheduler)
         reason = keepable.why_not(scheduler, worker.pools, worker.states, place.stages)

@@ -87,10 +87,14 @@ def read_checkpoint(original: Original, weights: Any) -> None:
     rank.read_checkpoint(lambda: original(weights), _only_copies)
 
 
-def allocate_kv(original: Original, pool: Any) -> None:
-    with rank.kv_allocation(lambda _: True):
-        original(pool)
-    pools.append(pool)
+def allocate_kv(original: Original, pool: Any, *args: Any, **kwargs: Any) -> Any:
+    """A pool with an index comes here again for that, which in some layers is empty."""
+    is_new = pool not in pools
+    with rank.kv_allocation(lambda _: True, may_be_empty=not is_new):
+        made = original(pool, *args, **kwargs)
+    if is_new:
+        pools.append(pool)
+    return made
 
 
 def allocate_states(original: Original, pool: Any, **kwargs: Any) -> None:
@@ -126,9 +130,9 @@ def layout(scheduler: Any) -> list[str]:
 
 
 def kv_tensors(of: list[Any]) -> list[Any]:
-    return kv_layout.tensors_in(
-        [value for pool in of for name, value in vars(pool).items() if name.endswith("_buffer")]
-    )
+    """In 1.0 a pool's index is a property."""
+    names = [(pool, name) for pool in of for name in dir(pool) if name.endswith("_buffer")]
+    return kv_layout.tensors_in([getattr(pool, name) for pool, name in names])
 
 
 def watch_kv(of: "Pools") -> list[tuple["Pool", "DeviceChecksums"]]:

@@ -1,4 +1,4 @@
-"""SGLang through a death: with pages, several ranks, windows, images or recurrent state."""
+"""SGLang through a death: with pages, several ranks, windows, an index, images or states."""
 
 import base64
 import json
@@ -49,9 +49,9 @@ def rank(engine, number):
     return sorted(engine["device_pids"], key=lambda pid: psutil.Process(pid).cmdline())[number]
 
 
-def start(serve, venv, family, *flags):
+def start(serve, venv, family, *flags, **env):
     command = setups.sglang(families.written(family), venv)
-    env = {"SGLANG_MAMBA_CONV_DTYPE": "float32"} | setups.sglang_ranks(flags)
+    env |= {"SGLANG_MAMBA_CONV_DTYPE": "float32"} | setups.sglang_ranks(flags)
     if "--pp-size" in flags and venv == "sglang":  # 0.5 counts only a stage's ranks
         del env["SGLANG_CPU_OMP_THREADS_BIND"]
     return serve(*command, *flags, env=env, plugins=["sglang_cpu"])
@@ -80,6 +80,11 @@ def kill(number):
     return lambda engine: os.kill(rank(engine, number), signal.SIGKILL)
 
 
+def damage(worker, pid, slot):
+    (order := worker.brakes / f"damage-{pid}").write_text(str(slot))
+    wait_for(lambda: not order.exists(), "the damage")
+
+
 @pytest.mark.parametrize("venv", ["sglang"])
 def test_experts_on_two_ranks_when_the_second_is_damaged_and_hangs(serve, venv):
     flags = "--tp-size", 2, "--ep-size", 2, "--page-size", PAGE, "--shadow-hang-timeout", 20
@@ -87,8 +92,7 @@ def test_experts_on_two_ranks_when_the_second_is_damaged_and_hangs(serve, venv):
 
     def damage_and_hang(engine):
         """The first prompt is at the pool's start, so this is its third page."""
-        (order := worker.brakes / f"damage-{rank(engine, 1)}").write_text(str(3 * PAGE))
-        wait_for(lambda: not order.exists(), "the damage")
+        damage(worker, rank(engine, 1), 3 * PAGE)
         (worker.brakes / f"hang-{rank(engine, 1)}").touch()
 
     assert through_a_death(worker, PAGE, damage_and_hang) == [4 * PAGE, 0, 0]
@@ -109,6 +113,26 @@ def test_sliding_windows_on_two_ranks_through_a_kill(serve, venv):
     worker = start(serve, venv, "sliding", *flags)
     assert through_a_death(worker, PAGE, kill(1)) == [0, 0, 0]
     assert "hybrid_swa=True" in worker.log and worker.status()["dropped_blocks"] == 0
+
+
+@pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
+@pytest.mark.parametrize(("pool", "family"), [("deepseek", "latent"), ("minimax", "experts")])
+def test_sparse_attentions_index_is_kept_and_checked_with_its_page(serve, venv, pool, family):
+    page = 64
+    worker = start(serve, venv, family, "--page-size", page, POOL=pool)
+
+    def damage_and_kill(engine):
+        damage(worker, rank(engine, 0), page)  # the first prompt's only whole page
+        kill(0)(engine)
+
+    assert through_a_death(worker, page, damage_and_kill) == [page, 0, 0]
+    assert wait_for(lambda: worker.status()["dropped_blocks"]) == 1
+
+
+@pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
+def test_no_kind_of_pool_is_held_twice(venv):
+    command = [program(venv, "python"), "-m", "tests.plugins.sglang_pools"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | setups.ENV, check=True)
 
 
 @pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])

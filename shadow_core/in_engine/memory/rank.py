@@ -185,14 +185,16 @@ class Rank:
             self._shared = False
 
     @contextmanager
-    def kv_allocation(self, wanted: Callable[[int], bool]) -> Iterator[None]:
+    def kv_allocation(
+        self, wanted: Callable[[int], bool], may_be_empty: bool = False
+    ) -> Iterator[None]:
         """The scope in which the engine makes KV tensors, whose sizes in bytes are `wanted`."""
         from shadow_core.in_engine.memory.tensors import Zeros
 
         before = self.kv.size
         with Zeros(self.on_gpu, wanted, self.kv.take):
             yield
-        if self.kv.size == before:
+        if self.kv.size == before and not may_be_empty:
             raise ShadowError("the engine made its KV cache in a way that our hook does not cover")
         self._link.progress("capturing graphs and warming up")
 

@@ -15,7 +15,7 @@ import torch
 
 from shadow_core.in_engine.hooks import Hook, Hooks
 from shadow_plugins.sglang import versions, worker
-from tests.plugins.sglang_cpu import drafting, host_copies
+from tests.plugins.sglang_cpu import drafting, host_copies, other_pools
 
 _GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
 _NATIVE = "sglang.srt.layers.attention.torch_native_backend:TorchNativeAttnBackend"
@@ -92,7 +92,7 @@ def _run_batch(original, scheduler, *args, **kwargs):
     if (order := Path(os.environ["BRAKES"], f"damage-{os.getpid()}")).exists():
         allocator = scheduler.token_to_kv_pool_allocator
         pool = getattr(allocator, "swa_attn_allocator", allocator).get_kvcache()
-        pool.v_buffer[-1][int(order.read_text())] += 100
+        other_pools.place_of(pool, int(order.read_text())).add_(100)
         order.unlink()
     if Path(os.environ["BRAKES"], f"hang-{os.getpid()}").exists():
         time.sleep(3600)
@@ -124,7 +124,7 @@ def _start_scheduler(original, *args, **kwargs):
 
 @functools.cache
 def register():
-    wrappers = drafting.WRAPPERS | host_copies.WRAPPERS
+    wrappers = drafting.WRAPPERS | host_copies.WRAPPERS | other_pools.WRAPPERS
     wrappers |= {
         "sglang.srt.managers.scheduler:Scheduler.__init__": _start_scheduler,
         "sglang.srt.managers.scheduler:Scheduler.run_batch": _run_batch,
