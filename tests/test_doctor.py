@@ -32,6 +32,7 @@ HYBRID = {"text_config": {"layer_types": ["linear_attention", "full_attention"]}
         ({"per_layer_config": {"5": {"head_dim": 512}}}, "kept", "kept"),
         ({"compress_ratios": [0, 4, 128]}, "kept", "refused"),
         ({"compress_ratios": [0, 1, 2]}, "cold", "refused"),
+        ({"compress_ratios": 4}, "kept", "refused"),
         ("it cannot be read", "unknown", "unknown"),
     ],
 )
@@ -113,6 +114,13 @@ def test_sglangs_decode_engine_is_told_what_it_lacks(model):
     verdict = doctor(*start("sglang"), model, "--disaggregation-mode", "decode", "--pp-size", 2)
     assert verdict["cache"] == "off" and len(verdict["refused"]) == 2
     assert "--pp-size" in verdict["refused"][0] and "backend mooncake" in verdict["refused"][1]
+
+
+@pytest.mark.engine
+@pytest.mark.extended
+def test_sglangs_cache_of_four_bits_is_cold(model):
+    verdict = doctor(*start("sglang"), model, "--kv-cache-dtype", "nvfp4")
+    assert verdict["accepted"] and verdict["cache"] == "cold" and "nvfp4" in verdict["cache_reason"]
 
 
 @pytest.mark.engine

@@ -20,6 +20,7 @@ def families_of(config: dict[str, Any]) -> list[str]:
             config = config | config[name]
     has = {key: value for key, value in config.items() if value}
     layers = str([has.get(name) for name in _LAYER_LISTS])
+    ratios = has.get("compress_ratios")
     found = {
         "recurrent state": any(key.startswith(_RECURRENT_KEYS) for key in has)
         or any(kind in layers for kind in _RECURRENT_LAYERS)
@@ -27,7 +28,7 @@ def families_of(config: dict[str, Any]) -> list[str]:
         or "0" in str(has.get("attn_type_list")),
         "cross-attention": "is_encoder_decoder" in has or "cross_attention_layers" in has,
         "compressed attention": any(key.startswith("compress_rat") for key in has),
-        "attention compressed in pairs": 2 in has.get("compress_ratios", ()),
+        "attention compressed in pairs": isinstance(ratios, list) and 2 in ratios,
         "layers of different cache sizes": "head_dim" in str(has.get("per_layer_config"))
         or any(has[key] != has.get(usual) for key, usual in _SIZES.items() if key in has),
         "sparse attention": "index_topk" in has or "sparse_attention_config" in has,
