@@ -228,11 +228,12 @@ def run(config, layout, unit, blocks, is_ahead):
         is_brief = active.cache.is_recurrent or layout == LAYOUTS["compressed"][0]
         has_points = is_ahead or not (active.drafts and is_brief)
         lost = BLOCK * bool(active.drafts)  # with a drafter, a hit gives up its last block
+        # With a drafter and two block sizes, vLLM finds no hit that is shorter than a window.
+        too_short = 3 * lost if len({size for _, size in layout}) > 1 else 0
         for request in scheduler.running * (blocks > 1000 and has_points):
             # A client is a few tokens behind.
             seen = request.num_tokens - 3 - 2 * active.drafts
-            # With a drafter and two block sizes, vLLM finds no hit that is shorter than a window.
-            if seen > max(request.num_prompt_tokens + BLOCK + lost, 3 * lost):
+            if seen > max(request.num_prompt_tokens + BLOCK + lost, too_short):
                 found = shadow.manager.coordinator.find_longest_cache_hit(
                     request.block_hashes, seen
                 )
