@@ -124,6 +124,11 @@ class RealWorker(Worker):
             for brake in brakes:
                 brake.unlink(missing_ok=True)
 
+    def damage(self, pid, slot):
+        """Have this rank of SGLang write over a slot. It needs the `sglang_cpu` plugin."""
+        (order := self.brakes / f"damage-{pid}").write_text(str(slot))
+        wait_for(lambda: not order.exists(), "the damage")
+
 
 class Engine:
     """`version` is "oldest" or "newest" for one that only `make extended` installs and runs."""

@@ -77,6 +77,20 @@ class Request(SimpleNamespace):
         return self.origin_input_ids + self.output_ids
 
 
+def scheduler_of(allocator, tree, states=(), bigram=False):
+    return SimpleNamespace(
+        get_num_allocatable_reqs=lambda running: ROWS - running,
+        tree_cache=tree,
+        is_hybrid_ssm=bool(states),
+        enable_overlap=False,
+        token_to_kv_pool_allocator=allocator,
+        spec_algorithm=SimpleNamespace(name="EAGLE" if bigram else "NONE"),
+        flush_wrapper=SimpleNamespace(_flush_cache=None),
+        running_batch=SimpleNamespace(),
+        disaggregation_mode=SimpleNamespace(value="null"),
+    )
+
+
 class Engine:
     """It treats its tree and allocator as SGLang's scheduler does."""
 
@@ -86,17 +100,7 @@ class Engine:
         self.memory, self.page, self.windowed, self.bigram = memory, page, windowed, bigram
         self.allocator, self.tree, pools, states = self.parts(page, size, windowed, bigram)
         self.table, self.running = self.tree.req_to_token_pool.req_to_token, {}
-        self.scheduler = scheduler = SimpleNamespace(
-            get_num_allocatable_reqs=lambda running: ROWS - running,
-            tree_cache=self.tree,
-            is_hybrid_ssm=bool(states),
-            enable_overlap=False,
-            token_to_kv_pool_allocator=self.allocator,
-            spec_algorithm=SimpleNamespace(name="EAGLE" if bigram else "NONE"),
-            flush_wrapper=SimpleNamespace(_flush_cache=None),
-            running_batch=SimpleNamespace(),
-            disaggregation_mode=SimpleNamespace(value="null"),
-        )
+        self.scheduler = scheduler = scheduler_of(self.allocator, self.tree, states, bigram)
         assert keepable.why_not(scheduler, pools, states) is None
         self.cache = cache.PageCache(scheduler, Ranks())
         self.cache.watch()

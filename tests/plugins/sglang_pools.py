@@ -12,7 +12,7 @@ from sglang.srt.mem_cache import memory_pool as made
 from shadow_core.in_engine.hooks import Hooks
 from shadow_core.in_engine.memory.rank import Rank
 from shadow_plugins.sglang import keepable, patches, versions, worker
-from tests.plugins.sglang_pages import parts_of
+from tests.plugins.sglang_pages import parts_of, scheduler_of
 
 SIZE, PAGE = 256, 64
 COMMON = {"layer_num": 2, "device": "cpu", "enable_memory_saver": False}
@@ -41,10 +41,7 @@ def fate_of(kind, options):
     assert worker.pools == [pool] and storages == rank.kv.taken.keys(), kind
     allocator, tree, *_ = parts_of(PAGE, SIZE, windowed=False, bigram=False)
     allocator.get_kvcache = lambda: pool
-    scheduler = SimpleNamespace(tree_cache=tree, token_to_kv_pool_allocator=allocator)
-    scheduler.is_hybrid_ssm, scheduler.spec_algorithm = False, SimpleNamespace(name="NONE")
-    scheduler.disaggregation_mode = SimpleNamespace(value="null")
-    return keepable.why_not(scheduler, [pool], []) or "kept"
+    return keepable.why_not(scheduler_of(allocator, tree), [pool], []) or "kept"
 
 
 def main():

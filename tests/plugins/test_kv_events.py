@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.harness import ROOT, refusal, wait_for
+from tests.harness import ROOT, refusal
 from tests.keeper.test_joined import Pod
 from tests.plugins import setups
 from tests.plugins import test_sglang_layouts as sglang
@@ -99,8 +99,7 @@ def test_sglangs_events_lose_the_damaged_pages_and_gain_an_unfinished_answer(ser
 
     with worker.slowed():
         cut = sglang.answer(worker, prompt := sglang.prompt_of(30), return_token_ids=True).after(40)
-        (order := worker.brakes / f"damage-{rank}").write_text(str(3 * page))
-        wait_for(lambda: not order.exists(), "the damage")
+        worker.damage(rank, 3 * page)
         worker.kill()
     assert cut.finished().done
     whole = prompt + [id for event in cut.events for id in event["choices"][0]["token_ids"]]

@@ -80,9 +80,9 @@ def kill(number):
     return lambda engine: os.kill(rank(engine, number), signal.SIGKILL)
 
 
-def damage(worker, pid, slot):
-    (order := worker.brakes / f"damage-{pid}").write_text(str(slot))
-    wait_for(lambda: not order.exists(), "the damage")
+def run_script(venv, name, *arguments):
+    command = [program(venv, "python"), "-m", f"tests.plugins.{name}", *arguments]
+    subprocess.run(command, cwd=ROOT, env=os.environ | setups.ENV, check=True)
 
 
 @pytest.mark.parametrize("venv", ["sglang"])
@@ -92,7 +92,7 @@ def test_experts_on_two_ranks_when_the_second_is_damaged_and_hangs(serve, venv):
 
     def damage_and_hang(engine):
         """The first prompt is at the pool's start, so this is its third page."""
-        damage(worker, rank(engine, 1), 3 * PAGE)
+        worker.damage(rank(engine, 1), 3 * PAGE)
         (worker.brakes / f"hang-{rank(engine, 1)}").touch()
 
     assert through_a_death(worker, PAGE, damage_and_hang) == [4 * PAGE, 0, 0]
@@ -122,7 +122,7 @@ def test_sparse_attentions_index_is_kept_and_checked_with_its_page(serve, venv, 
     worker = start(serve, venv, family, "--page-size", page, POOL=pool)
 
     def damage_and_kill(engine):
-        damage(worker, rank(engine, 0), page)  # the first prompt's only whole page
+        worker.damage(rank(engine, 0), page)  # the first prompt's only whole page
         kill(0)(engine)
 
     assert through_a_death(worker, page, damage_and_kill) == [page, 0, 0]
@@ -131,8 +131,7 @@ def test_sparse_attentions_index_is_kept_and_checked_with_its_page(serve, venv, 
 
 @pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
 def test_no_kind_of_pool_is_held_twice(venv):
-    command = [program(venv, "python"), "-m", "tests.plugins.sglang_pools"]
-    subprocess.run(command, cwd=ROOT, env=os.environ | setups.ENV, check=True)
+    run_script(venv, "sglang_pools")
 
 
 @pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
@@ -258,11 +257,9 @@ def test_a_full_engine_takes_all_of_its_streams_back_at_once(serve, venv):
 
 @pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
 def test_every_hit_is_true_on_sglangs_trees_and_allocators(venv):
-    command = [program(venv, "python"), "-m", "tests.plugins.sglang_pages", "1"]
-    subprocess.run(command, cwd=ROOT, env=os.environ | setups.ENV, check=True)
+    run_script(venv, "sglang_pages", "1")
 
 
 @pytest.mark.parametrize("venv", ["sglang"])
 def test_every_hit_has_its_own_recurrent_state(venv):
-    command = [program(venv, "python"), "-m", "tests.plugins.sglang_states", "3"]
-    subprocess.run(command, cwd=ROOT, env=os.environ | setups.ENV, check=True)
+    run_script(venv, "sglang_states", "3")
