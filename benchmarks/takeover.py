@@ -176,9 +176,8 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
     server.start("--shadow-engine", "--shadow-dir", str(folder.path), "--shadow-kv", args.kv)
     await server.up()
     await armed(server, folder)
-    await spare_is_ready(server, folder)
-    result["status"] = await overview.gather(folder)
     if args.rounds:
+        await spare_is_ready(server, folder)
         result["parked_cpu_idle"] = await parked_cpu(folder, 10)
         busy = asyncio.create_task(parked_cpu(folder, 10))
         result["throughput"], result["host_ms"] = await server.throughput(), host_ms()
@@ -189,6 +188,9 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
     result |= {"requests": 0, "errors": []}
     for names in sharing_clients(server, args.kills):
         async with server.load(server.sized(names[0])) as streams:
+            if not result["kills"]:
+                await spare_is_ready(server, folder)
+                result["status"] = await overview.gather(folder)
             for name in names:
                 load = server.sized(name)
                 done = await kill(server, folder, streams, load, name.partition("+")[2] or "kill")
