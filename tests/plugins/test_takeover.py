@@ -234,7 +234,8 @@ def test_a_cache_that_has_been_evicting_gives_the_stock_answers(shared, stock, t
     for number, (prompt, reply) in enumerate(zip(takeover.fillers, takeover.refills, strict=True)):
         assert_same(assemble([reply]), assemble([complete(stock, prompt, **SCORED)]), number)
     hits = [cached_tokens(reply) for reply in takeover.refills]
-    assert hits[-1] > 450 and hits[0] < 32, hits
+    # A shadow that has read all the fillers at once evicts the end of each.
+    assert hits[-1] > 250 and hits[0] < 32, hits
 
 
 @pytest.mark.kills
