@@ -83,6 +83,7 @@ class ParkedTree:
         from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
         has_peers, has_stale = self._paired_anew.any(), self._stale.any()
+        ends = dict(self._planted.keys())
         for (number, end), planted in list(self._planted.items()):
             if (
                 leaves.get(number, 0) < end
@@ -96,10 +97,25 @@ class ParkedTree:
         self._paired_anew[:] = self._changed[:] = self._stale[:] = False
         self._pools.drop_free_lists()
         self._tree.evict(EvictParams(num_tokens=self._tree.evictable_size()))
-        for leaf in due.items():
-            if leaf not in self._planted:
+        is_after_growth = False
+        for number, end in due.items():
+            if (leaf := (number, end)) not in self._planted:
                 self._planted[leaf] = planted = self._plant(self._followed.prefix_to(leaf))
                 self._users[planted.pages] += 1
+                is_after_growth |= end > ends.get(number, end)
+            elif is_after_growth:
+                self._touch(self._followed.prefix_to(leaf))
+
+    def _touch(self, prefix: Prefix) -> None:
+        """SGLang evicts in the order of use, and growth is planted later than it came."""
+        from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
+
+        self._tree.match_prefix(MatchPrefixParams(key=self._key(prefix, len(prefix.slots))))
+
+    def _key(self, prefix: Prefix, end: int) -> Any:
+        page = self._pools.page
+        tokens = np.append(prefix.tokens[:end, :page], prefix.tokens[end - 1, page:])
+        return keys.radix_key(prefix.key, tokens, is_bigram=prefix.tokens.shape[1] > page)
 
     def _runs(self, prefix: Prefix) -> list[list[int]]:
         """The ranges of its pages that every layer has, or that a recurrent state ends.
@@ -119,12 +135,10 @@ class ParkedTree:
         page, pages = self._pools.page, prefix.slots[: runs[-1][1]]
         unused = self._users[pages] == 0
         self._pools.pair(pages[unused], prefix.peers[: len(pages)][unused])
-        value, is_bigram = self._pools.slots_in(pages), prefix.tokens.shape[1] > page
+        value = self._pools.slots_in(pages)
         shared, inserted, with_states, locks = 0, 0, [], []
         for start, end in runs:
-            tokens = np.append(prefix.tokens[:end, :page], prefix.tokens[end - 1, page:])
-            key = keys.radix_key(prefix.key, tokens, is_bigram)
-            state = self._pools.state_in(prefix.peers[end - 1 : end])
+            key, state = self._key(prefix, end), self._pools.state_in(prefix.peers[end - 1 : end])
             result = versions.insert(self._tree, key, value[: end * page], start * page, state)
             with_states += [end - 1] * (state is not None and not result.mamba_exist)
             if result.prefix_len > inserted * page:

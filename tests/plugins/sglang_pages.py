@@ -18,7 +18,7 @@ from sglang.srt.mem_cache import registry
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
-from sglang.srt.mem_cache.base_prefix_cache import InsertParams, MatchPrefixParams
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InsertParams, MatchPrefixParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.common import evict_from_tree_cache
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, ReqToTokenPool
@@ -306,6 +306,27 @@ def check_a_parked_tree_spares_the_device():
         assert len(shadow.hit(request_of(request.tokens, None))[1]) >= len(request.tokens) - 6
 
 
+def check_the_oldest_goes_first(shape, looks):
+    """An answer's end is planted rounds later than it came, so after a prompt that followed it."""
+    memory, old, new = {}, [*range(1, 10)], [*range(21, 42)]
+    active, shadow = (Engine(memory, *shape) for _ in range(2))
+    active.take_over()
+    for prompt, tokens in ((old, 8), (new, 1)):
+        active.admit(request_of(prompt, None))
+        for token in range(tokens):
+            active.step(0, token, ends=token == tokens - 1)
+            active.cache.publish()
+            for _ in range(parked.ROUND):
+                shadow.follow()
+    for _ in range(looks):
+        shadow.follow()
+    shadow.take_over()
+    for engine in (active, shadow):
+        engine.tree.evict(EvictParams(num_tokens=1))
+    hits = [len(engine.hit(request_of(new, None))[1]) for engine in (active, shadow)]
+    assert hits[0] == hits[1] > 0, hits
+
+
 def check_images():
     """1.0 has three ways to tell images apart, and the journal must serve for each."""
     from sglang.srt.managers.req import Req
@@ -353,6 +374,8 @@ def main(seeds):
             check_images()
         check_a_parked_tree_spares_the_device()
         for page, windowed, bigram in np.ndindex(2, 2, 2):
+            for looks in (0, 10):
+                check_the_oldest_goes_first((4**page, 2048, bool(windowed), bool(bigram)), looks)
             for size in (2048, 192):
                 shape = 4**page, size, bool(windowed), bool(bigram)
                 before, after = sum(run(seed, Engine, *shape) for seed in range(seeds))
