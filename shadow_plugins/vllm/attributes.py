@@ -74,6 +74,7 @@ ATTRIBUTES = {
     f"{_ENGINE}.async_llm:AsyncLLM.abort": "internal",
     f"{_ENGINE}.async_llm:AsyncLLM.add_request": "params",
     f"{_ENGINE}.async_llm:AsyncLLM.generate": "sampling_params",
+    f"{_ENGINE}.core_client:": "_with_packed_prompt>=0.35",
     f"{_ENGINE}.core_client:AsyncMPClient": """
         _send_input add_request_async client_index core_engines""",
     f"{_ENGINE}.core_client:DPLBAsyncMPClient": "get_core_engine_for_request",

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from shadow_plugins.vllm import versions
+
 
 def index_of(config: Any) -> int:
     """In an engine core or its workers. A dense model's are told that they are the only replica."""
@@ -44,5 +46,6 @@ async def add_standby(client: Any, request: Any) -> None:
         return await client.add_request_async(request)  # type: ignore[no-any-return]
     request.current_wave, request.data_parallel_rank = -1, request.data_parallel_rank or 0
     request.client_index = client.client_index
-    await client._send_input(EngineCoreRequestType.ADD, request, core_of(client, request))
+    core = core_of(client, request)
+    await client._send_input(EngineCoreRequestType.ADD, versions.for_core(request), core)
     return None

@@ -61,6 +61,14 @@ def tokens_of(tokenized: Any) -> Any:
     return (tokenized[0] if isinstance(tokenized, tuple) else tokenized)["prompt_token_ids"]
 
 
+def for_core(request: Any) -> Any:
+    """A request as an engine core reads it. 0.35's reads the prompt only as an array."""
+    from vllm.v1.engine import core_client
+
+    is_packed = hasattr(core_client, "_with_packed_prompt")
+    return core_client._with_packed_prompt(request) if is_packed else request
+
+
 def shorten_context(detokenizer: Any, request: Any) -> None:
     """Before 0.35 the first token's text costs two decodings of the whole prompt."""
     if hasattr(detokenizer, "stream") and len(request.prompt_token_ids or ()) > CONTEXT:
