@@ -105,6 +105,9 @@ def table() -> list[Hook]:
             scheduler.handle_request,
             one_object=True,
         ),
+        # vLLM outlives these threads, and then its requests wait for ever.
+        Hook(f"{_CORE}:EngineCoreProc.process_input_sockets", guarded),
+        Hook(f"{_CORE}:EngineCoreProc.process_output_sockets", guarded),
         Hook(f"{_CORE}:EngineCore.preprocess_add_request", resume.restore_request),
         Hook(f"{_SCHEDULER}.schedule", scheduler.schedule),
         Hook(

@@ -34,3 +34,13 @@ def test_a_deadly_token_costs_vllm_two_engines_and_others_only_pauses(serve):
     with request(f"{worker.url}/v1/models", timeout=setups.PATIENCE) as health:
         assert health.status == 200
     assert worker.status()["failovers"] == 4
+
+
+def test_an_engine_that_can_no_longer_read_requests_is_replaced(serve):
+    worker = serve(*setups.vllm(), plugins=["deadly"])
+    worker.armed()
+    right = Stream(worker.url, STORY).finished().text()
+    Stream(worker.url, STORY | {"cache_salt": deadly.SALT})
+    wait_for(lambda: worker.status()["failovers"] == 1, "a takeover")
+    assert worker.last_failover()["cause"] == "error" and "cannot be read" in worker.log
+    assert Stream(worker.url, STORY).finished().text() == right

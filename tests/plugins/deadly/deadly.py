@@ -3,6 +3,7 @@
 import functools
 
 TEXT, TOKEN = "\a", 195  # the tiny model writes it only if a grammar demands it
+SALT = "unreadable"
 
 
 @functools.cache
@@ -14,3 +15,18 @@ def register():
             raise IndexError("index out of range in self")
 
     torch.nn.modules.module.register_module_forward_pre_hook(before_forward)
+
+
+@functools.cache
+def refuse_to_decode():
+    """In vLLM, a request with that salt raises in the thread that reads it."""
+    from vllm.v1.serial_utils import MsgpackDecoder
+
+    decode = MsgpackDecoder.decode
+
+    def decode_or_raise(*args):
+        if getattr(message := decode(*args), "cache_salt", None) == SALT:
+            raise ValueError("a message that cannot be read")
+        return message
+
+    MsgpackDecoder.decode = decode_or_raise
