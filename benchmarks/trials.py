@@ -227,6 +227,7 @@ def _table(title: str, own: Columns, results: dict[str, Result]) -> str:
         "Longest pause": "{pause_ms:.0f} ms",
         "Log-probabilities differ by": "{difference:.2g}",
         "Stock's": "{rounding:.2g}",
+        "Another prompt's": "{spread:.2g}",
     }
     rows = [[title.title(), *columns], ["---"] * (1 + len(columns))]
     for name, seen in results.items():

@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.extended]
 BLOCK, ANSWER = 32, 70
 REPLICAS = ["--data-parallel-size", 2]
 ONE_SERVER = ["--api-server-count", 1]
+ONE_NUMA_NODE = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}  # with any value, 0.35's replicas may share one
 
 
 def on(replica):
@@ -92,10 +93,12 @@ def test_one_lost_journal_makes_every_replica_cold(serve, venv):
     assert [hits(worker, prompt, replica) for replica in (0, 1, 0, 1)] == [0, 0, 64, 64]
 
 
-def test_coupled_replicas_go_on_together(serve):
-    command = setups.vllm(families.written("experts"))
+@pytest.mark.parametrize("venv", ["vllm", "vllm-newest"])
+def test_coupled_replicas_go_on_together(serve, venv):
+    command = setups.vllm(families.written("experts"), venv)
     flags = [*REPLICAS, *ONE_SERVER, "--dtype", "bfloat16"]  # each has a slice of every expert
-    worker = serve(*command, *flags, plugins=["collectives"])
+    flags += ["--shadow-hang-timeout", 300] * (venv == "vllm-newest")  # its kernels are interpreted
+    worker = serve(*command, *flags, env=ONE_NUMA_NODE, plugins=["collectives"])
     worker.armed()
     prompt, dictated = prompt_of(0, 3 * BLOCK + 5), {"allowed_token_ids": [TOKEN], "logprobs": 0}
     whole = logprobs(answer(worker, prompt, 1, cache_salt="whole", **dictated))
@@ -124,3 +127,19 @@ def test_a_pipeline_outlives_a_death_at_one_end_and_a_hang_at_the_other(serve):
             lose(worker, rank, number)
         assert cut.finished().text() == whole and hits(worker, earlier) == 2 * BLOCK
     assert worker.metrics()[CONTINUED] == 2 and worker.status()["dropped_blocks"] == 0
+
+
+@pytest.mark.parametrize("venv", ["vllm-newest"])
+def test_standbys_reach_each_replica(serve, venv):
+    flags = *REPLICAS, *ONE_SERVER, "--shadow-hang-timeout", 300
+    worker = serve(*setups.vllm(venv=venv), *flags, env=ONE_NUMA_NODE)
+    worker.armed()
+    prompt = prompt_of(0, BLOCK + 8)
+    whole = answer(worker, prompt, cache_salt="whole", max_tokens=24).finished().text()
+    with worker.slowed():
+        cuts = [answer(worker, prompt, replica, max_tokens=24) for replica in range(2)]
+        wait_for(lambda: worker.metrics()["shadow_engine_standbys"] == 2)
+        cuts = [cut.after(4) for cut in cuts]
+        lose(worker, 0)
+    assert [cut.finished().text() for cut in cuts] == [whole] * 2
+    assert worker.metrics()[CONTINUED] == 2 and finished_on(worker) == [1, 1]
