@@ -14,7 +14,11 @@ _PLAIN = {
 }
 _DRAFTING = "--speculative-num-steps 1 --speculative-eagle-topk 1 --speculative-num-draft-tokens 2"
 VLLM = _PLAIN | {
-    "recurrent": Case("recurrent", "--enable-prefix-caching --gdn-prefill-backend triton"),
+    # In 16 bits this model's slow decay is rounded away, and decoding drifts far from a prefill.
+    "recurrent": Case(
+        "recurrent",
+        "--enable-prefix-caching --gdn-prefill-backend triton --mamba-ssm-cache-dtype float32",
+    ),
     "mixed": Case("mixed", "--attention-backend TRITON_ATTN"),
     "latent": Case("latent", "-sc.method mtp -sc.num_speculative_tokens 1"),
     "draft": Case("dense", "-sc.method draft_model -sc.model {} -sc.num_speculative_tokens 2"),
