@@ -173,6 +173,12 @@ def table() -> list[Hook]:
             f"{_APART}.decode:DecodePreallocQueue.add", OwnPrompts.add, fires=False, one_object=True
         ),
         Hook(
+            f"{_APART}.decode:DecodePreallocQueue._allocatable_token_budgets",
+            OwnPrompts.count_room,
+            fires=False,
+            one_object=True,
+        ),
+        Hook(
             f"{_APART}.common.conn:CommonKVManager.try_ensure_parallel_info"
             f"|{_APART}.common.conn:CommonKVReceiver._get_bootstrap_info_from_server"
             f"|{_APART}.common.conn:CommonKVReceiver.query_prefill_dp_ranks"

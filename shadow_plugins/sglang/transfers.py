@@ -68,6 +68,7 @@ class OwnPrompts:
         self._lost: dict[str, float] = {}  # bootstrap addresses, each until a time
         self._had_turn = False
         plugin.hooks().attach(self._intake, OwnPrompts.add, self)
+        plugin.hooks().attach(self._intake, OwnPrompts.count_room, self)
 
     def add(self, original: Original, request: Any, *args: Any, **kwargs: Any) -> None:
         address = request.bootstrap_host, request.bootstrap_port
@@ -78,6 +79,10 @@ class OwnPrompts:
         original(request, *args, **kwargs)
         if self._lost and self._lost.get(name := _name_of(*address), 0) > time.monotonic():
             self._intake.kv_manager._handle_node_failure(name)
+
+    def count_room(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """For transfers. SGLang takes a prompt's later chunks without asking whether they fit."""
+        return original(*args, **kwargs) if self._scheduler.chunked_req is None else 0
 
     def heed_aborts(self, messages: list[Any]) -> None:
         for abort in (each for each in messages if type(each).__name__ == "AbortReq"):

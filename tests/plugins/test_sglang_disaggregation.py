@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from shadow_plugins.sglang.transfers import ALONE
 from tests.harness import ROOT, Stream, free_port, program, request, wait_for
 from tests.plugins import families, setups
 from tests.plugins.clients import CONTINUED, cached_tokens
@@ -180,6 +181,13 @@ def test_a_full_decode_engine_mixes_its_own_prompts_with_transferred_ones(serve,
         return [pair.send(pair.body(length, **fields, **more)) for length, fields in kinds]
 
     wholes = [near(*answer(*streams)) for streams in send_all(cache_salt="whole")]
+    with pair.decode.slowed():  # these would take the room that its later chunks need
+        computed, alone = pair.computed(), {"bootstrap_host": ALONE[0], "bootstrap_port": ALONE[1]}
+        own = Stream(pair.decode.url, pair.body(980, max_tokens=1, **alone))
+        wait_for(lambda: pair.computed() > computed, "its first chunk")
+        meanwhile = send_all(cache_salt="meanwhile")
+        assert own.finished(60).text() and pair.decode.status()["failovers"] == 0
+    assert [answer(*streams) for streams in meanwhile] == wholes
     for victim in (pair.decode, pair.prefill):
         with pair.decode.slowed():
             before = send_all(cache_salt=f"before {victim.url}")
