@@ -63,7 +63,7 @@ def tokens_of(tokenized: Any) -> Any:
 
 def for_core(request: Any) -> Any:
     """A request as an engine core reads it. 0.35's reads the prompt only as an array."""
-    from vllm.v1.engine import core_client
+    import vllm.v1.engine.core_client as core_client
 
     is_packed = hasattr(core_client, "_with_packed_prompt")
     return core_client._with_packed_prompt(request) if is_packed else request
