@@ -72,7 +72,8 @@ class Lifecycle:
             await asyncio.gather(*(_exercise(probe, first) for probe in probes))
             await self._order(orders.Trim())
             if first.device != HOST:
-                await asyncio.gather(*(probe.try_small_steps() for probe in probes))
+                has_experts = any(rank.has_experts for rank in ranks)
+                await asyncio.gather(*(probe.try_small_steps(has_experts) for probe in probes))
             # What these allocate stays cached, so a takeover's first steps need no new memory.
             # The driver would give it only once the dead engine's is freed.
             lengths = [8, 8] if first.device == HOST else [2000] + [16] * 15

@@ -26,7 +26,8 @@ PROMPTS = (
 LOGPROB_TOLERANCE = 0.3
 MIN_COSINE = 0.99
 IMAGE_SIDE = 448
-SMALL_STEPS = 16, 32, 48, 64, 96, 128, 256, 512  # tokens, at which kernels for experts change
+SMALL_STEPS = 16, 32, 48, 64, 96, 128, 256, 512  # tokens, at which kernels change
+EXPERTS_STEPS = 8, 160, 192, 224  # OpenAI's kernels for experts have one for every 32 tokens
 
 
 class Disagreement(ShadowError):
@@ -150,12 +151,15 @@ class Probe:
         """Run the paths that a takeover needs, so that none is compiled or imported during one."""
         await asyncio.gather(*(self._stream(length, n % 2) for n, length in enumerate(lengths)))
 
-    async def try_small_steps(self) -> None:
+    async def try_small_steps(self, has_experts: bool) -> None:
         """Open answers come back in a step of any size, and Triton compiles a kernel for each kind.
 
-        Multiples of 16 are kinds too. One of each pair is that, with or without a first token.
+        Multiples of 16 are kinds too, and so are those of 4 where each token goes to four experts.
+        One of each pair is such a multiple, with or without a first token.
         """
-        for length in (size - less for size in SMALL_STEPS for less in (0, 1)):
+        sizes = SMALL_STEPS + EXPERTS_STEPS * has_experts
+        shorter = (0, 1, 4, 5) if has_experts else (0, 1)
+        for length in (size - less for size in sizes for less in shorter):
             fields = {"prompt": self._words(length), "max_tokens": 1, "temperature": 0}
             await self._post("/v1/completions", fields | self._salt())
 

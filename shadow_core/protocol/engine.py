@@ -125,6 +125,7 @@ class RankDescription(Struct):
     probe: ProbeAnswer | None  # the first engine's
     takes_images: bool
     replica: int = 0  # with data parallelism
+    has_experts: bool = False
 
 
 class Describe(Order[RankDescription]):

@@ -48,16 +48,30 @@ def test_no_probe_can_hit_the_cache_on_scratch(on_scratch, salts):
     assert len({body["cache_salt"] for body in bodies if "cache_salt" in body}) == salts
 
 
-@pytest.mark.parametrize("first_tokens", [0, 1])
-def test_small_steps_are_of_both_kinds_that_triton_tells_apart(first_tokens):
+def small_steps(first_tokens, has_experts):
     bodies = []
 
     class Engine:
         async def fetch(self, head, body, notes):
             bodies.append(json.loads(body))
 
-    asyncio.run(Probe(Engine(), None, True).try_small_steps())
-    steps = [len(body["prompt"].split()) + first_tokens for body in bodies]
+    asyncio.run(Probe(Engine(), None, True).try_small_steps(has_experts))
+    assert len({body["cache_salt"] for body in bodies}) == len(bodies)
+    return [len(body["prompt"].split()) + first_tokens for body in bodies]
+
+
+@pytest.mark.parametrize("first_tokens", [0, 1])
+def test_small_steps_are_of_both_kinds_that_triton_tells_apart(first_tokens):
+    steps = small_steps(first_tokens, has_experts=False)
     assert {step for step in steps if step % 16 == 0} == {*SMALL_STEPS}
     assert sum(step % 2 for step in steps) == len(SMALL_STEPS)
-    assert len({body["cache_salt"] for body in bodies}) == len(bodies)
+
+
+@pytest.mark.parametrize("first_tokens", [0, 1])
+def test_with_experts_every_kind_of_step_up_to_256_tokens_is_tried(first_tokens):
+    def kind(tokens):
+        block = min(max((2 * tokens - 1).bit_length(), 4), 7)
+        return block, -(-tokens // 32), tokens % 16 == 0, 4 * tokens % 16 == 0
+
+    tried = {*map(kind, small_steps(first_tokens, has_experts=True))}
+    assert {*map(kind, range(2, 257))} <= tried

@@ -75,7 +75,7 @@ class Rank:
         self._shared = link.kv == "shared"
         link.offer(orders.Describe, self._describe)
         link.offer(editions.GetDescent, lambda _: self._heritage.descent(self._settle()))
-        self.takes_images, self.replica = False, 0
+        self.takes_images, self._has_experts, self.replica = False, False, 0
         link.offer(orders.Seal, self._seal)
         link.offer(orders.Trim, self._trim)
         link.offer(orders.ParkMemory, self._park)
@@ -111,6 +111,7 @@ class Rank:
         with weights.loading():
             result = loader()
         model = model_of(result)
+        self._has_experts |= any("experts" in name for name, _ in model.named_modules())
         layout = weights.layout(model)
         if self._decide(name, lambda: layout) != layout:
             raise ShadowError("this engine laid out its weights unlike the first, so cannot share")
@@ -278,6 +279,7 @@ class Rank:
             probe=self._facts.get("probe"),
             takes_images=self.takes_images,
             replica=self.replica,
+            has_experts=self._has_experts,
         )
 
     def _seal(self, _: orders.Order[Any]) -> None:
