@@ -5,6 +5,7 @@
 
 _SRT = "sglang.srt"
 _MANAGERS = f"{_SRT}.managers"
+_MADE = "MultimodalProcessorOutput"
 _CACHE = f"{_SRT}.mem_cache"
 _PENALTIES = f"{_SRT}.sampling.penaltylib"
 _TREE = "dec_lock_ref disable evict evictable_size inc_lock_ref insert req_to_token_pool"
@@ -21,15 +22,24 @@ ATTRIBUTES = {
     f"{_MANAGERS}.io_struct:": "AbortReq FreezeGCReq",
     f"{_MANAGERS}.io_struct:BatchStrOutput": "dp_ranks rids",
     f"{_MANAGERS}.io_struct:GenerateReqInput": """
-        bootstrap_host bootstrap_port bootstrap_room parallel_sample_num rid stream""",
+        batch_size bootstrap_host bootstrap_port bootstrap_room contains_mm_input is_single
+        normalize_batch_and_arguments parallel_sample_num rid stream""",
     f"{_MANAGERS}.io_struct:TokenizedGenerateReqInput": """
         input_ids return_logprob rid routed_dp_rank sampling_params""",
     f"{_MANAGERS}.tokenizer_manager:ReqState": "finished output_ids text",
     f"{_MANAGERS}.tokenizer_manager:TokenizerManager": """
-        _dispatch_to_scheduler abort_request rid_to_state tokenizer""",
+        _dispatch_to_scheduler _tokenize_one_request abort_request mm_processor rid_to_state
+        server_args tokenizer""",
+    f"{_SRT}.multimodal.processors.base_processor:BaseMultimodalProcessor": """
+        finalize_cache_identities>=1""",
+    f"{_MANAGERS}.req_types:MultimodalDataItem|{_MANAGERS}.schedule_batch:MultimodalDataItem": """
+        is_valid set_pad_value""",
+    f"{_MANAGERS}.req_types:{_MADE}|{_MANAGERS}.schedule_batch:{_MADE}": "mm_items",
     f"{_SRT}.sampling.sampling_params:SamplingParams": """
         custom_params max_new_tokens min_new_tokens skip_special_tokens stop_regex_strs""",
-    f"{_SRT}.server_args:ServerArgs": "max_mamba_cache_size<1 resolved_dict>=1",
+    f"{_SRT}.server_args:ServerArgs": """
+        keep_mm_feature_on_device<1 max_mamba_cache_size<1 mm_feature_transport<1
+        resolved_dict>=1""",
     f"{_SRT}.arg_groups.fields.schedule:Schedule": """
         launches_before_result>=1 max_mamba_cache_size>=1""",
     f"{_SRT}.entrypoints.openai.serving_chat:OpenAIServingChat": """
@@ -135,6 +145,7 @@ ATTRIBUTES = {
     f"{_SRT}.disaggregation.utils:DisaggregationMode": "value?",
     f"{_SRT}.environ:": "envs",
     f"{_SRT}.environ:Envs": """
+        SGLANG_MM_BUFFER_SIZE_MB
         SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE""",
     f"{_MANAGERS}.io_struct:AbortReq": "abort_all rid",
     f"{_MANAGERS}.schedule_batch:": "FINISH_ABORT",

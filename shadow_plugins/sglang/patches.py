@@ -7,6 +7,7 @@ from shadow_core.in_engine.hooks import Hook
 from shadow_plugins.sglang import command, versions
 
 _MANAGER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
+_PROCESSOR = "sglang.srt.multimodal.processors.base_processor:BaseMultimodalProcessor"
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 _RECEIVER = "sglang.srt.managers.scheduler_components.request_receiver:SchedulerRequestReceiver"
 _RUNNER = "sglang.srt.model_executor.model_runner"
@@ -49,6 +50,7 @@ def table() -> list[Hook]:
         gathering,
         host_pool,
         kv_events,
+        media,
         pools,
         replicas,
         resume,
@@ -98,6 +100,7 @@ def table() -> list[Hook]:
         Hook(f"{_MANAGER}._send_one_request", streams.send_one, ("self", "tokenized_obj")),
         Hook(f"{_MANAGER}._send_batch_request", streams.send_batch, fires=False),
         Hook(f"{_MANAGER}._handle_batch_output", streams.note_unstreamed, ("self", "recv_obj")),
+        Hook(f"{_PROCESSOR}.process_mm_data_async", media.process, fires=False, one_object=True),
         # The controller of data-parallel replicas.
         Hook(
             "multiprocessing.process:BaseProcess.__init__",

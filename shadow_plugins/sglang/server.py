@@ -67,6 +67,7 @@ def read_options(original: Original, cls: Any, args: argparse.Namespace) -> Any:
             frontend.refuse_standbys("tracing")
         _take_own_ports(args)
         disaggregation.take_role(args)
+        versions.choose_media_transport(args)
         if args.enable_hierarchical_cache:
             versions.choose_hierarchy(args)
         metrics.keep_apart(needed=args.enable_metrics)

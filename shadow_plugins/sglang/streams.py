@@ -12,7 +12,7 @@ from typing import Any
 from shadow_core.in_engine.hooks import Original
 from shadow_core.in_engine.streams import head_start, transcript
 from shadow_core.in_engine.streams.transcript import CannotContinue, Transcript
-from shadow_plugins.sglang import disaggregation, versions
+from shadow_plugins.sglang import disaggregation, media, versions
 from shadow_plugins.sglang.resume import PAST, Past
 from shadow_plugins.sglang.sequences import Output, Sequence
 
@@ -25,8 +25,9 @@ _UNNOTED = (
 class Call:
     """One call of `generate_request`, with a sequence for each prompt and choice."""
 
-    def __init__(self, record: Transcript, request: Any) -> None:
+    def __init__(self, record: Transcript, manager: Any, request: Any) -> None:
         self.record, self.number, self.request = record, record.new_call(), request
+        self._manager = manager
         self.sequences: dict[int, Sequence] = {}
         self.rids: list[str] = []
         self._characters = 0  # in the last output
@@ -51,7 +52,7 @@ class Call:
                 if not exact:
                     yield sequence.output()
 
-    def prepare(self, manager: Any, tokenized: Any) -> None:
+    def prepare(self, tokenized: Any) -> None:
         """Requests reach the scheduler in the order of their choices."""
         params = tokenized.sampling_params
         if self.request.parallel_sample_num > 1 and not params.max_new_tokens:
@@ -71,13 +72,16 @@ class Call:
             if sequence.meta.get("finish_reason"):
                 params.max_new_tokens, params.min_new_tokens = 1, 0  # to be ignored
             else:
-                past = _hand_over(sequence, manager, tokenized)
+                past = _hand_over(sequence, self._manager, tokenized)
                 params.custom_params = (params.custom_params or {}) | {PAST: list(past)}
 
     async def outputs(self, source: Any, exact: bool) -> AsyncGenerator[tuple[Any, Any], None]:
         _calling.set(self)
+        media.current.set(its_media := media.Media())
         try:
             async with aclosing(source):
+                if self.record.is_standby:
+                    await its_media.prepare(self._manager, self.request)
                 async for output in self.replay(exact):
                     yield output, None
                 async for output in source:
@@ -135,7 +139,7 @@ def generate(original: Original, manager: Any, request: Any, *args: Any, **kwarg
     source = role.generate(manager, request, start) if role else start()
     if (record := transcript.current.get()) is None:
         return source
-    call = Call(record, request)
+    call = Call(record, manager, request)
     if any(getattr(request, name, None) for name in _UNNOTED.split()):
         record.lose()
     parsed = record.stateful or _has_parser(record.scope)
@@ -154,22 +158,22 @@ async def tokenize(original: Original, manager: Any, texts: Any, *args: Any, **k
     return result
 
 
-def _prepare(manager: Any, tokenized: Any) -> None:
+def _prepare(tokenized: Any) -> None:
     if isinstance(custom := getattr(tokenized.sampling_params, "custom_params", None), dict):
         custom.pop(PAST, None)  # clients can set custom_params
     if (call := _calling.get()) is not None:
-        call.prepare(manager, tokenized)
+        call.prepare(tokenized)
     head_start.reached_engine.get()()
 
 
 def send_one(original: Original, manager: Any, tokenized: Any, *args: Any, **kwargs: Any) -> Any:
-    _prepare(manager, tokenized)
+    _prepare(tokenized)
     return original(manager, tokenized, *args, **kwargs)
 
 
 def send_batch(original: Original, manager: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     for tokenized in batch:
-        _prepare(manager, tokenized)
+        _prepare(tokenized)
     return original(manager, batch, *args, **kwargs)
 
 

@@ -207,6 +207,24 @@ def salt_of(request: Any) -> Any:
     return getattr(request, "cache_salt", None)
 
 
+def choose_media_transport(args: argparse.Namespace) -> None:
+    """1.0's default. 0.5's gives each engine a pool on the GPU, for which a shadow has no room."""
+    is_chosen = "SGLANG_USE_CUDA_IPC_TRANSPORT" in os.environ
+    if before_1_0() and not (is_chosen or args.keep_mm_feature_on_device):
+        args.mm_feature_transport = args.mm_feature_transport or "cpu"
+
+
+def hash_media(processor: Any, made: Any) -> None:
+    """As the scheduler would, unless it is to do so on the GPU, which gives other hashes."""
+    from sglang.srt.environ import envs
+
+    if not before_1_0():
+        processor.finalize_cache_identities(made)
+    for item in made.mm_items if envs.SGLANG_MM_BUFFER_SIZE_MB.get() <= 0 else ():
+        if item.is_valid():
+            item.set_pad_value()
+
+
 def key_media_by_tokens(request: Any) -> None:
     """For a few models 1.0 puts digests of images in its keys, for which the journal has no room.
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -108,3 +109,25 @@ def test_no_write_of_a_dead_engine_reaches_a_block_in_use(standin, tmp_path, vic
     assert report["usable"] > 3000 and report["released"] >= 1024
     assert report["damaged"] == 0
     assert report["control_hit"] == 1, "the dead engine had stopped writing, so nothing was shown"
+
+
+def test_an_allowance_bounds_a_process_until_it_is_lifted():
+    script = """
+import torch
+from shadow_core.in_engine.memory.allowance import Allowance
+
+def fits(mib):
+    try:
+        return torch.empty(mib << 20, dtype=torch.uint8, device="cuda") is not None
+    except torch.OutOfMemoryError:
+        return False
+
+allowance = Allowance(64 << 20)
+assert not allowance.impose() and not torch.cuda.is_initialized()
+assert fits(32) and allowance.impose()
+assert fits(90) and allowance.impose() and not allowance.shortages()
+assert not fits(128) and allowance.shortages() == 1
+allowance.lift()
+assert fits(128)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

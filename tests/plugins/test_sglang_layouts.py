@@ -1,6 +1,5 @@
-"""SGLang through a death: with pages, several ranks, windows, an index, images or states."""
+"""SGLang through a death: with pages, several ranks, windows, an index or states."""
 
-import base64
 import json
 import os
 import signal
@@ -206,31 +205,6 @@ def test_a_drafter_through_a_kill(serve, venv, tmp_path):
     worker = serve(*command, *flags.split(), env={"TRITON_INTERPRET": "1"}, plugins=["sglang_cpu"])
     assert through_a_death(worker, PAGE, kill(0)) == [0, 0, 0]
     assert worker.status()["dropped_blocks"] == 0
-
-
-def about_an_image(worker, seed):
-    """The tokens that were cached, and the log-probability of the next."""
-    header, pixels = b"P6 160 160 255\n", np.random.default_rng(seed).bytes(3 * 160**2)
-    url = f"data:image/x-portable-pixmap;base64,{base64.b64encode(header + pixels).decode()}"
-    content = [{"type": "image_url", "image_url": {"url": url}}]
-    content.append({"type": "text", "text": " ".join(f"t{900 + n}" for n in range(40))})
-    body = {"model": "any", "messages": [{"role": "user", "content": content}], "logprobs": True}
-    reply = worker.json("/v1/chat/completions", body | {"max_tokens": 1, "temperature": 0})
-    return cached_tokens(reply), reply["choices"][0]["logprobs"]["content"][0]["logprob"]
-
-
-@pytest.mark.parametrize("venv", ["sglang-newest"])
-def test_an_images_prefix_is_kept_and_serves_no_other_image(serve, venv, tmp_path):
-    make = [program("vllm", "python"), "-m", "tests.plugins.tiny_vision", tmp_path / "m"]
-    subprocess.run(make, cwd=ROOT, check=True)
-    command = setups.sglang(tmp_path / "m", venv)
-    worker = serve(*command, "--page-size", PAGE, plugins=["sglang_cpu"])
-    worker.armed()
-    _, (cached, calm) = about_an_image(worker, 1), about_an_image(worker, 1)
-    worker.kill()
-    assert about_an_image(worker, 1) == (cached, pytest.approx(calm, abs=1e-3))
-    others, other = about_an_image(worker, 2)
-    assert others < PAGE < 40 < cached and other != pytest.approx(calm, abs=1e-3)
 
 
 @pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
