@@ -154,12 +154,11 @@ class Probe:
     async def try_small_steps(self, has_experts: bool) -> None:
         """Open answers come back in a step of any size, and Triton compiles a kernel for each kind.
 
-        Multiples of 16 are kinds too, and so are those of 4 where each token goes to four experts.
-        One of each pair is such a multiple, with or without a first token.
+        Multiples of 16 are kinds too, and one of the first two lengths is that, with or without a
+        first token. With experts, each remainder of 4 may be a kind.
         """
         sizes = SMALL_STEPS + EXPERTS_STEPS * has_experts
-        shorter = (0, 1, 4, 5) if has_experts else (0, 1)
-        for length in (size - less for size in sizes for less in shorter):
+        for length in (size - less for size in sizes for less in range(6 if has_experts else 2)):
             fields = {"prompt": self._words(length), "max_tokens": 1, "temperature": 0}
             await self._post("/v1/completions", fields | self._salt())
 

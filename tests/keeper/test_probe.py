@@ -71,7 +71,7 @@ def test_small_steps_are_of_both_kinds_that_triton_tells_apart(first_tokens):
 def test_with_experts_every_kind_of_step_up_to_256_tokens_is_tried(first_tokens):
     def kind(tokens):
         block = min(max((2 * tokens - 1).bit_length(), 4), 7)
-        return block, -(-tokens // 32), tokens % 16 == 0, 4 * tokens % 16 == 0
+        return block, -(-tokens // 32), tokens % 16 == 0, tokens % 4
 
     tried = {*map(kind, small_steps(first_tokens, has_experts=True))}
     assert {*map(kind, range(2, 257))} <= tried
