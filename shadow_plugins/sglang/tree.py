@@ -20,6 +20,7 @@ from shadow_plugins.sglang.pools import Pools
 
 ROUND = 25  # looks
 GROWTH = 512  # tokens that an open answer gains before it is planted again
+IN_ORDER = 64  # the newest prefixes at rest, which are kept newer than all before them
 AT_REST = 3  # rounds without growth, after which it has probably ended
 
 
@@ -36,6 +37,7 @@ class _Planted(NamedTuple):
     pages: Units  # on its path in the tree
     own: Units  # in the journal
     is_borrowed: bool  # some on its path are another prefix's, which hold the same tokens
+    key: Any = None
 
 
 class ParkedTree:
@@ -83,7 +85,6 @@ class ParkedTree:
         from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
         has_peers, has_stale = self._paired_anew.any(), self._stale.any()
-        ends = dict(self._planted.keys())
         for (number, end), planted in list(self._planted.items()):
             if (
                 leaves.get(number, 0) < end
@@ -97,20 +98,21 @@ class ParkedTree:
         self._paired_anew[:] = self._changed[:] = self._stale[:] = False
         self._pools.drop_free_lists()
         self._tree.evict(EvictParams(num_tokens=self._tree.evictable_size()))
-        is_after_growth = False
+        newest = {*[leaf for leaf in due.items() if leaf in self._planted][-IN_ORDER:]}
+        is_overtaken = False
         for number, end in due.items():
             if (leaf := (number, end)) not in self._planted:
                 self._planted[leaf] = planted = self._plant(self._followed.prefix_to(leaf))
                 self._users[planted.pages] += 1
-                is_after_growth |= end > ends.get(number, end)
-            elif is_after_growth:
-                self._touch(self._followed.prefix_to(leaf))
+                is_overtaken = True
+            elif is_overtaken and leaf in newest and self._planted[leaf].locks:
+                self._touch(self._planted[leaf].key)
 
-    def _touch(self, prefix: Prefix) -> None:
-        """SGLang evicts in the order of use, and growth is planted later than it came."""
+    def _touch(self, key: Any) -> None:
+        """SGLang evicts in the order of use, and an older prefix has just been planted again."""
         from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 
-        self._tree.match_prefix(MatchPrefixParams(key=self._key(prefix, len(prefix.slots))))
+        self._tree.match_prefix(MatchPrefixParams(key=key))
 
     def _key(self, prefix: Prefix, end: int) -> Any:
         page = self._pools.page
@@ -154,7 +156,7 @@ class ParkedTree:
             spare = pages[unused & (found != pages)]
             self._pools.pair(spare, np.zeros_like(spare))
         self._under[prefix.peers[with_states]] = found[with_states]
-        return _Planted(locks, found, prefix.slots, not np.array_equal(found, pages))
+        return _Planted(locks, found, prefix.slots, not np.array_equal(found, pages), key)
 
     def _unlock(self, planted: _Planted) -> None:
         for lock in planted.locks:

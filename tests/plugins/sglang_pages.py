@@ -327,6 +327,27 @@ def check_the_oldest_goes_first(shape, looks):
     assert hits[0] == hits[1] > 0, hits
 
 
+def check_what_is_being_evicted_stays_the_oldest(shape, looks):
+    """The active engine takes an old prefix's last page, or the window's slots of its first."""
+    memory, old, new = {}, [*range(1, 30)], [*range(31, 52)]
+    active, shadow = (Engine(memory, *shape) for _ in range(2))
+    active.take_over()
+    for prompt in (old, new):
+        active.admit(request_of(prompt, None))
+        active.step(0, 5, ends=True)
+    slots, pools = active.hit(request_of(old, None))[1], active.cache.pools
+    pages, peers = pools.units_at(pools.firsts_in(slots, None).numpy())
+    active.cache.publish()
+    shadow.follow()
+    active.cache._claim(peers[:1] if active.windowed else pages[-1:])
+    for _ in range(looks):
+        shadow.follow()
+    shadow.take_over()
+    shadow.tree.evict(EvictParams(num_tokens=1))
+    hits = [len(engine.hit(request_of(new, None))[1]) for engine in (active, shadow)]
+    assert hits[0] == hits[1] > 0, (shape, hits)
+
+
 def check_images():
     """1.0 has three ways to tell images apart, and the journal must serve for each."""
     from sglang.srt.managers.req import Req
@@ -374,8 +395,10 @@ def main(seeds):
             check_images()
         check_a_parked_tree_spares_the_device()
         for page, windowed, bigram in np.ndindex(2, 2, 2):
+            roomy = 4**page, 2048, bool(windowed), bool(bigram)
             for looks in (0, 10):
-                check_the_oldest_goes_first((4**page, 2048, bool(windowed), bool(bigram)), looks)
+                check_the_oldest_goes_first(roomy, looks)
+                check_what_is_being_evicted_stays_the_oldest(roomy, looks)
             for size in (2048, 192):
                 shape = 4**page, size, bool(windowed), bool(bigram)
                 before, after = sum(run(seed, Engine, *shape) for seed in range(seeds))
