@@ -111,7 +111,8 @@ class Rank:
         with weights.loading():
             result = loader()
         model = model_of(result)
-        self._has_experts |= any("experts" in name for name, _ in model.named_modules())
+        if self.on_gpu:
+            self._has_experts |= any("experts" in name for name, _ in model.named_parameters())
         layout = weights.layout(model)
         if self._decide(name, lambda: layout) != layout:
             raise ShadowError("this engine laid out its weights unlike the first, so cannot share")
