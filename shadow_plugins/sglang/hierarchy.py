@@ -135,11 +135,9 @@ class Hierarchy:
         """Put the inherited pages of a new request's prefix into the tree."""
         if not self._inherited or (own := keys.key_of(request)) is None:
             return
-        from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
-
         tokens = np.asarray(request.origin_input_ids + request.output_ids, np.int64)
         key = keys.radix_key(own, tokens, self._core.is_eagle).page_aligned(self._page)
-        found = self._tree.match_prefix(MatchPrefixParams(key=key)).best_match_node
+        found = versions.match(self._tree, key).best_match_node
         path = [self._core.node_by_id(found)]
         while path[-1].parent is not None:
             path.append(path[-1].parent)

@@ -106,13 +106,8 @@ class ParkedTree:
                 self._users[planted.pages] += 1
                 is_overtaken = True
             elif is_overtaken and leaf in newest and self._planted[leaf].locks:
-                self._touch(self._planted[leaf].key)
-
-    def _touch(self, key: Any) -> None:
-        """SGLang evicts in the order of use, and an older prefix has just been planted again."""
-        from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
-
-        self._tree.match_prefix(MatchPrefixParams(key=key))
+                # SGLang evicts in the order of use, and an older prefix has just been planted.
+                versions.match(self._tree, self._planted[leaf].key)
 
     def _key(self, prefix: Prefix, end: int) -> Any:
         page = self._pools.page

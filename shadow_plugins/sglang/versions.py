@@ -189,13 +189,18 @@ def has_more_than_states(pool: Any) -> bool:
     return bool(getattr(pool, "_slot_siblings", ()))
 
 
-def path_to(tree: Any, node: Any, key: Any) -> Any:
-    """The slots of a node and all above it. A match would stop short where a window is lacking."""
+def match(tree: Any, key: Any) -> Any:
+    """The longest cached prefix, which then counts as just used."""
     from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 
+    return tree.match_prefix(MatchPrefixParams(key=key))
+
+
+def path_to(tree: Any, node: Any, key: Any) -> Any:
+    """The slots of a node and all above it. A match would stop short where a window is lacking."""
     if hasattr(tree, "tree_core"):
         return tree.tree_core.collect_full_device_indices(node, tree.root_node_handle())
-    return tree.match_prefix(MatchPrefixParams(key=key)).device_indices
+    return match(tree, key).device_indices
 
 
 def attends_ahead(request: Any) -> bool:
