@@ -34,5 +34,5 @@ LOADS = {
     "many": Load(completion, 256, 450, 200, 120),
     "schema": Load(under_a_schema, 64, 400, 200, 140),
     "agent": Load(chat_with_tools, 64, 11_200, 1500, 3000),
-    "long-agent": Load(chat_with_tools, 64, 11_200, 7000, 100),  # the third kill is past 8,000
+    "long-agent": Load(chat_with_tools, 64, 11_200, 6500, 100),  # the third kill is near 8,000
 }

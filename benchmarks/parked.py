@@ -1,7 +1,10 @@
 """What a shadow costs while it arms and while it is parked."""
 
 import asyncio
+import json
 import subprocess
+import sys
+import time
 import timeit
 from collections import Counter
 from contextlib import suppress
@@ -103,3 +106,19 @@ async def rearming(server: Server, folder: Folder) -> Result:
             return {"peak_gpu_gib": peak, "parked_gib": gain - its_own, "active_gain_gib": its_own}
         await server.pause()
         await asyncio.sleep(0.3)
+
+
+async def reloading(folder: Folder) -> Result:
+    """What `reload` says of the same command, and for how long the worker has no shadow."""
+    words = "-m", "shadow_core.cli", "reload", "--json", "--dir", folder.path
+    command = await asyncio.create_subprocess_exec(sys.executable, *words, stdout=subprocess.PIPE)
+    output, unarmed = asyncio.create_task(command.communicate()), 0.0
+    while not output.done():
+        began = time.monotonic()
+        await asyncio.wait([output], timeout=0.3)
+        if not (await overview.gather(folder))["armed"]:
+            unarmed += time.monotonic() - began
+    report: Result = json.loads(output.result()[0])
+    if report["error"]:
+        raise SystemExit(f"the reload failed: {report['error']}")
+    return report | {"unarmed_s": round(unarmed, 1)}

@@ -29,6 +29,7 @@ from benchmarks.parked import (
     nvidia_smi,
     parked_cpu,
     rearming,
+    reloading,
     spare_is_ready,
 )
 from benchmarks.plot import BUCKET, through_a_kill
@@ -41,7 +42,7 @@ from shadow_core.gateway.inquiry import MAX_DEATHS
 from shadow_core.monitoring import overview
 
 COUNTS = ("failovers", "dropped_blocks")
-FAULTS = ("raise", "assert", "segfault", "spin", "flip-raise", "fill-raise", "request")
+FAULTS = ("raise", "assert", "segfault", "spin", "flip-raise", "fill-raise", "request", "reload")
 CLOCK = "--query-gpu=clocks.sm,clocks.max.sm,clocks_event_reasons.active"
 
 
@@ -115,9 +116,13 @@ async def kill(
     )
     open_ = await server.midway(streams, load)
     tokens_in = statistics.median(stream.counts[-1] for stream in open_)
-    killed = time.monotonic()
+    killed, seen = time.monotonic(), {}
     if fault == "request":
         deadly = asyncio.create_task(server.ask([DEADLY, *server.random.sample(range(999), 8)], 1))
+    elif fault == "reload":
+        seen["reload"] = await reloading(folder)
+        killed = (await status.failover_from(folder, victim["id"])).monotonic
+        open_ = [s for s in streams if s.times and s.times[0] < killed < s.times[-1]]
     else:
         server.strike(victim["device_pids"][0], fault)
     if fault != "kill":  # a request that is new at an error is suspected of it
@@ -132,7 +137,7 @@ async def kill(
     after = [await server.ask(prompt, 1) for prompt in witnesses]
     await asyncio.sleep(killed + 3 - time.monotonic())
     failover = await status.failover_from(folder, victim["id"])
-    seen = {
+    seen |= {
         "killed": killed,
         "caught_up_s": caught_up,
         "host_ms": host_ms(),
@@ -197,7 +202,7 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
                 result["kills"].append(done)
                 done["load"], done["gpu_clock"] = name, nvidia_smi(CLOCK)
                 yield f"kill {len(result['kills'])}"
-                if len(result["kills"]) < len(args.kills):
+                if len(result["kills"]) < len(args.kills) and "reload" not in done:
                     done |= await rearming(server, folder)
                     done["armed_again_s"] = time.monotonic() - done["killed"]
                     done["rate_while_arming"] = rate_since(done["killed"], streams, load)
@@ -233,6 +238,7 @@ def summary(results: Result) -> Result:
         lines["armed again, s"] = [round(kill["armed_again_s"], 1) for kill in rearmed]
         lines["caught up after that, s"] = [round(kill["caught_up_s"], 1) for kill in kills[1:]]
         lines["parked shadow, GiB"] = [round(kill["parked_gib"], 2) for kill in rearmed]
+        lines["reloads"] = [kill["reload"] for kill in kills if "reload" in kill]
         lines["phases of the last, ms"] = kills[-1]["phases_ms"]
         lines["failed requests"] = f"{len(ours['errors'])} of {ours['requests']}"
     lines |= {key: value for key, value in ours.items() if key.startswith("parked")}
