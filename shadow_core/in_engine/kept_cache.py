@@ -9,7 +9,7 @@ from shadow_core.in_engine.keeper_link import KeeperLink
 from shadow_core.in_engine.memory.checksums import Checksums
 from shadow_core.in_engine.memory.lease import Lease
 from shadow_core.in_engine.pace import Pace
-from shadow_core.journal.rows import NO_UNITS, Changes, Journal, Units, distinct
+from shadow_core.journal.rows import NO_UNITS, Changes, Journal, Mask, Units, distinct
 from shadow_core.pages.backend import round_up
 from shadow_core.protocol import engine as orders
 from shadow_core.protocol.gms import journal_name
@@ -29,7 +29,7 @@ class Cache(Protocol):
     def follow(self, changes: Changes) -> None:
         """Learn what the active engine has cached and dropped."""
 
-    def urgent(self) -> Units:
+    def urgent(self) -> Units | slice:
         """The units that open answers need."""
         return NO_UNITS
 
@@ -45,7 +45,11 @@ class Cache(Protocol):
 
 
 class KeptCache:
-    """All of it runs on the scheduler's thread."""
+    """All of it runs on the scheduler's thread.
+
+    A cache may have a million units. Sorting or indexing by so many takes tens of milliseconds, so
+    they are chosen with masks.
+    """
 
     def __init__(
         self, link: KeeperLink, cache: Cache, checksums: Checksums, pace: Pace, replica: int = 0
@@ -101,7 +105,7 @@ class KeptCache:
             with self._pace.checking():
                 self._checksums.wipe(np.flatnonzero(~self._unchecked))
         if after_fault or not self._cache.vouches:
-            self._check(np.flatnonzero(self._unchecked))
+            self._check(self._unchecked)
             self.follow()
         tokens = self._cache.adopt(distinct(np.concatenate([journal.hot(), self._loans[0]])))
         journal.settle()
@@ -113,16 +117,21 @@ class KeptCache:
         if not self.is_checked:
             urgent = self._recent.copy()
             urgent[self._cache.urgent()] = True
-            self.vouch(np.flatnonzero(urgent))
+            self._vouch(urgent)
 
     def vouch(self, units: Units) -> bool:
         """Check those that are unchecked. False if the cache has been told to drop some."""
-        if len(damaged := self._check(units)):
+        chosen = np.zeros_like(self._unchecked)
+        chosen[units] = True
+        return self._vouch(chosen)
+
+    def _vouch(self, chosen: Mask) -> bool:
+        if len(damaged := self._check(chosen)):
             self._cache.drop(damaged)
         return not len(damaged)
 
     def release(self) -> None:
-        self.vouch(np.flatnonzero(self._unchecked))
+        self._vouch(self._unchecked)
         self.is_checked = True
         if self._journal is not None:
             self._journal.lend(self._loans[0], -self._loans[1])
@@ -134,12 +143,13 @@ class KeptCache:
     def _forget_loans(self) -> None:
         self._loans, self._unwiped = (NO_UNITS, self._loans[1][:0]), NO_UNITS
 
-    def _check(self, units: Units) -> Units:
-        if self._journal is None or not len(units := units[self._unchecked[units]]):
+    def _check(self, chosen: Mask) -> Units:
+        if self._journal is None or not (due := chosen & self._unchecked).any():
             return NO_UNITS
-        self._unchecked[units] = False
+        self._unchecked &= ~due
+        units = np.flatnonzero(due & self._journal.unchanged())
         with self._pace.checking():
-            if len(damaged := self._checksums.damaged(self._journal.unchanged(distinct(units)))):
+            if len(damaged := self._checksums.damaged(units)):
                 self._journal.claim(damaged)
                 is_lent = np.isin(damaged, self._loans[0])  # it may only lack its sum
                 self._checksums.wipe(damaged[~is_lent])

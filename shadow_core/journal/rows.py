@@ -114,7 +114,7 @@ class Journal:
 
     def loans(self) -> tuple[Units, NDArray[np.int64]]:
         """The units that are lent, and how many times each is."""
-        return (units := np.flatnonzero(self._loans)), self._loans[units]
+        return (units := np.flatnonzero(self._loans != 0)), self._loans[units]
 
     def step_finished(self) -> None:
         self._step_ends.append(time.monotonic_ns())
@@ -149,9 +149,9 @@ class Journal:
         """As of the last `changes`: the units that are kept, and those from the last steps."""
         return self._stamps != 0, self._stamps > self._settled[0]
 
-    def unchanged(self, units: Units) -> Units:
-        """Those that have not been claimed or forgotten since the last `changes`."""
-        return units[np.equal(self._checks[units], self._seen[units])]
+    def unchanged(self) -> Mask:
+        """The units that have not been claimed or forgotten since the last `changes`."""
+        return np.equal(self._checks, self._seen)
 
     def _sound(self, units: Units) -> tuple[Units, Words, Words]:
         checks, rows = self._checks[units], self._rows[units]

@@ -4,8 +4,9 @@ It would begin with the first to arrive, and the others would wait out that step
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from shadow_core.in_engine.hooks import Original
@@ -19,6 +20,7 @@ _EXPECTED_WITHIN = 1.0
 
 _expected_until = 0.0
 _has_joined = _are_waiting = False  # of returning requests, in the scheduler's queue
+_uncached: list[Callable[[], None]] = []
 
 
 def expect_requests() -> None:
@@ -64,3 +66,18 @@ def admitting(scheduler: Any) -> Iterator[None]:
         scheduler.running_batch.batch_is_full = _has_joined = False
     with versions.no_room_for_answers() if _are_waiting else nullcontext():
         yield
+
+
+def cache_prefill(original: Original, request: Any, *args: Any, **kwargs: Any) -> None:
+    """0.5 puts each of a batch's requests in its tree before it sends a token to any."""
+    cache = partial(original, request, *args, **kwargs)
+    if _is_returning(request):
+        _uncached.append(cache)
+    else:
+        cache()
+
+
+def cache_the_returned() -> None:
+    """Call once a batch's tokens are sent, and before anything else uses its requests."""
+    while _uncached:
+        _uncached.pop(0)()

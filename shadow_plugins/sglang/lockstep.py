@@ -61,8 +61,8 @@ class AllCaches(Cache):
             self._events.adopted()
         return self._cache.followed_tokens()
 
-    def urgent(self) -> Units:
-        return np.arange(self.units)
+    def urgent(self) -> slice:
+        return slice(None)
 
     def drop(self, damaged: Units) -> None:
         assert self.journal is not None and self._hot is not None

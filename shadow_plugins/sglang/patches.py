@@ -135,6 +135,14 @@ def table() -> list[Hook]:
         ),
         Hook(f"{_SCHEDULER}.run_batch", scheduler.run_batch, ("self", "batch")),
         Hook(f"{_SCHEDULER}.process_batch_result", scheduler.finish_batch, ("self", "batch")),
+        Hook(
+            "sglang.srt.managers.scheduler_components.batch_result_processor"
+            ":maybe_cache_unfinished_req",
+            gathering.cache_prefill,
+            ("req",),
+            fires=False,
+            applies=versions.before_1_0,
+        ),
         Hook(f"{_SCHEDULER}._add_request_to_queue", scheduler.queue_request, ("self", "req")),
         Hook(
             f"{_SCHEDULER}._abort_on_queued_limit",

@@ -46,7 +46,9 @@ class Pool:
             self.allocator.free_pages = pages
 
     def pages_among(self, units: Units) -> Units:
-        return units[(units >= self.first) & (units < self.first + self.units)] - self.first
+        are_ours = (units >= self.first) & (units < self.first + self.units)
+        ours = units if are_ours.all() else units[are_ours]  # a takeover has no time for copies
+        return ours - self.first if self.first else ours
 
     def on_device(self, numbers: Units) -> Any:
         import torch

@@ -217,6 +217,7 @@ def run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwar
 def finish_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     with _cache.results_of(batch.reqs):
         result = original(scheduler, batch, *args, **kwargs)
+        gathering.cache_the_returned()
     if worker.rank.host_tier:
         worker.rank.host_tier.step_finished()
     if _parking:

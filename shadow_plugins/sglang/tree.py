@@ -47,7 +47,7 @@ class ParkedTree:
         self._users = np.zeros(followed.units, np.int32)
         self._under = np.zeros(followed.units, np.intp)  # of a state: the tree's page that it ends
         self._growth: dict[int, _Growth] = {}
-        self._looks, self._is_whole = 0, True
+        self._looks, self._is_whole, self._keeps_order = 0, True, True
         # The units that this has happened to since the last round.
         self._paired_anew, self._changed, self._stale = np.zeros((3, followed.units), bool)
 
@@ -62,9 +62,10 @@ class ParkedTree:
         self._looks, self._is_whole = self._looks + 1, False
 
     def plant_all(self) -> None:
+        """Later calls follow a check of the cache, which cuts little but the open answers."""
         if not self._is_whole:
             self._replant(leaves := self._leaves(), leaves, anew=())
-            self._is_whole = True
+            self._is_whole, self._keeps_order = True, False
 
     def _leaves(self) -> dict[int, int]:
         return dict(self._followed.leaves().keys())
@@ -104,7 +105,7 @@ class ParkedTree:
             if (leaf := (number, end)) not in self._planted:
                 self._planted[leaf] = planted = self._plant(self._followed.prefix_to(leaf))
                 self._users[planted.pages] += 1
-                is_overtaken = True
+                is_overtaken = self._keeps_order
             elif is_overtaken and leaf in newest and self._planted[leaf].locks:
                 # SGLang evicts in the order of use, and an older prefix has just been planted.
                 versions.match(self._tree, self._planted[leaf].key)

@@ -73,7 +73,7 @@ class CudaChecksums(DeviceChecksums):
     def check(self, units: Units) -> Callable[[], Units]:
         self._launch(units, self._found)
         differs = torch.ne(self._found, self._sums, out=self._differs)
-        return lambda: units[np.flatnonzero(differs.cpu().numpy()[units])]
+        return lambda: np.compress(differs.cpu().numpy().take(units), units)
 
     def wipe(self, units: Units) -> None:
         self._launch(units, self._found, wipe=True)
