@@ -145,7 +145,7 @@ ATTRIBUTES = {
     f"{_SRT}.disaggregation.utils:DisaggregationMode": "value?",
     f"{_SRT}.environ:": "envs",
     f"{_SRT}.environ:Envs": """
-        SGLANG_MM_BUFFER_SIZE_MB
+        SGLANG_MM_BUFFER_SIZE_MB SGLANG_MM_FEATURE_CACHE_MB
         SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE""",
     f"{_MANAGERS}.io_struct:AbortReq": "abort_all rid",
     f"{_MANAGERS}.schedule_batch:": "FINISH_ABORT",

@@ -32,6 +32,7 @@ def kv_budget(original: Original, configurator: Any, free_gib: float, *args: Any
         raise ShadowError("only some ranks' memory has outlived the engines: restart the worker")
     # SGLang sets this aside for one engine, whatever the model. Most models need far less.
     aside = min(int(free_gib * (1 - worker.mem_fraction) * _GIB), _working_memory(configurator))
+    aside += _media_pool(configurator)
     _is_measuring = True
     budget = rank.kv_budget(lambda: original(configurator, free_gib, *args), False, aside)
     _is_measuring = False
@@ -54,6 +55,15 @@ def _less_states(configurator: Any, budget: int) -> int:
     if left <= private:
         raise OutOfMemory("too little memory beside the states: lower --max-mamba-cache-size")
     return int(left - private)
+
+
+def _media_pool(configurator: Any) -> int:
+    """Bytes that each engine's HTTP server keeps on the GPU, for images on their way."""
+    from sglang.srt.environ import envs
+
+    (transport,) = versions.resolved(configurator.server_args, ["mm_feature_transport"]).values()
+    has_pool = configurator.model_config.is_multimodal and transport in ("cuda_ipc", "cuda_vmm")
+    return int(envs.SGLANG_MM_FEATURE_CACHE_MB.get()) * 2**20 if has_pool else 0
 
 
 def _working_memory(configurator: Any) -> int:

@@ -213,7 +213,7 @@ def salt_of(request: Any) -> Any:
 
 
 def choose_media_transport(args: argparse.Namespace) -> None:
-    """1.0's default. 0.5's gives each engine a pool on the GPU, for which a shadow has no room."""
+    """1.0's default. 0.5's gives each engine a pool on the GPU, which a standby cannot use."""
     is_chosen = "SGLANG_USE_CUDA_IPC_TRANSPORT" in os.environ
     if before_1_0() and not (is_chosen or args.keep_mm_feature_on_device):
         args.mm_feature_transport = args.mm_feature_transport or "cpu"

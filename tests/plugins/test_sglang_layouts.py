@@ -234,6 +234,11 @@ def test_every_hit_is_true_on_sglangs_trees_and_allocators(venv):
     run_script(venv, "sglang_pages", "1")
 
 
+@pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
+def test_a_shadow_has_room_for_its_pool_of_images(venv):
+    run_script(venv, "sglang_room")
+
+
 @pytest.mark.parametrize("venv", ["sglang"])
 def test_every_hit_has_its_own_recurrent_state(venv):
     run_script(venv, "sglang_states", "3")
