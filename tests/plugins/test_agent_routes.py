@@ -172,6 +172,8 @@ def test_a_kill_inside_a_tool_calls_arguments_changes_nothing(serve, engine):
     response["tools"] = [{"type": "function", "name": "weather", "parameters": schema}]
     message = {"messages": ASKED, "max_tokens": 200, "tool_choice": {"type": "any"}}
     message["tools"] = [{"name": "weather", "input_schema": schema}]
+    # SGLang's parser drops the text after a call, or does not, by how its outputs were batched.
+    response["stop"] = message["stop_sequences"] = ["</"]
     cases = {
         "/v1/responses": (COMMON | response, through_openai, b"function_call_arguments.delta"),
         "/v1/messages": (COMMON | message, through_anthropic, b"input_json_delta"),
