@@ -78,7 +78,16 @@ def run(model: str, shadow: bool, home: Path, cleanup: ExitStack) -> list[dict[s
         for worker in workers:
             worker.armed()
         router.start("--policy", "round_robin")
-        kill = workers[0].kill
+
+        def armed() -> object:
+            time.sleep(1)  # asking takes time from the engines' cores
+            return workers[0].engine("shadow")
+
+        def kill() -> None:
+            killed = time.monotonic()
+            workers[0].kill()
+            wait_for(armed, "a new shadow", AFTER + setups.PATIENCE)
+            print(f"armed again after {time.monotonic() - killed:.0f} s; the load lasts {AFTER}")
     else:
         servers = [spawn(*c, "--port", port) for c, port in zip(commands, ports, strict=True)]
         wait_for(lambda: all(answers(f"{url}/health") for url in urls), "stock", setups.PATIENCE)
@@ -92,6 +101,18 @@ def run(model: str, shadow: bool, home: Path, cleanup: ExitStack) -> list[dict[s
 
     router.lists(*urls)
     return asyncio.run(load(router.url, model, kill))
+
+
+def summary(requests: list[dict[str, float | None]]) -> str:
+    def median(figure: str, start: float, end: float) -> float:
+        within = (r[figure] for r in requests if start <= (r["sent"] or 0) < end)
+        return statistics.median(value for value in within if value is not None)
+
+    lines = [f"{sum(r['rate'] is None for r in requests)} of {len(requests)} failed"]
+    for figure in ("first_token", "rate"):
+        before, after = median(figure, -BEFORE, 0), median(figure, 0, 60)
+        lines.append(f"median {figure}: {before:.2f} before, {after:.2f} in the next minute")
+    return "; ".join(lines)
 
 
 if __name__ == "__main__":
@@ -109,9 +130,5 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
             results[name] = requests = run(model, name == "shadow", Path(scratch), cleanup)
         write_json(out / "fleet.json", results)
-        rates = [request["rate"] for request in requests if request["rate"]]
-        failed = len(requests) - len(rates)
-        print(
-            f"{name}: {failed} of {len(requests)} failed; median {statistics.median(rates):.1f}/s"
-        )
+        print(f"{name}: {summary(requests)}")
     behind_a_router(results, out / "fleet.png")
