@@ -49,10 +49,11 @@ ATTRIBUTES = {
     f"{_MANAGERS}.scheduler:Scheduler": """
         batch_result_processor enable_overlap<1 flush_cache flush_wrapper forward_stream_ctx
         chunked_req disagg_decode_prealloc_queue disaggregation_mode get_next_batch_to_run
-        handle_freeze_gc kv_events_publisher last_batch
+        handle_freeze_gc kv_events_publisher last_batch new_token_ratio_tracker
         is_fully_idle is_hybrid_ssm running_batch spec_algorithm token_to_kv_pool_allocator
         tp_worker tree_cache waiting_queue""",
     f"{_MANAGERS}.schedule_policy:": "CLIP_MAX_NEW_TOKENS<1",
+    f"{_MANAGERS}.scheduler_components.new_token_ratio_tracker:NewTokenRatioTracker": "current min",
     f"{_MANAGERS}.scheduler_components.prefill_admission:": "CLIP_MAX_NEW_TOKENS>=1",
     f"{_MANAGERS}.scheduler_components.request_list:IndexedReqList": "kind>=1 reorder>=1",
     f"{_SRT}.layers.logits_processor:LogitsProcessorOutput": "next_token_logits",

@@ -57,13 +57,15 @@ def _is_returning(request: Any) -> bool:
 def admitting(scheduler: Any) -> Iterator[None]:
     """SGLang admits a request only with room for its answer, and asks less for those that run.
 
-    So a full engine could not take its own requests back until some had ended.
+    So a full engine could not take its own requests back until some had ended. It also asks less
+    for them the longer it has been busy. A shadow has been idle, and would keep new requests out.
     """
     global _has_joined, _are_waiting
     _are_waiting = _are_waiting and any(map(_is_returning, scheduler.waiting_queue))
     if _are_waiting and _has_joined:
         versions.put_first(scheduler.waiting_queue, _is_returning)
         scheduler.running_batch.batch_is_full = _has_joined = False
+        scheduler.new_token_ratio_tracker.current = scheduler.new_token_ratio_tracker.min
     with versions.no_room_for_answers() if _are_waiting else nullcontext():
         yield
 

@@ -208,7 +208,7 @@ def test_a_drafter_through_a_kill(serve, venv, tmp_path):
 
 
 @pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
-def test_a_full_engine_takes_all_of_its_streams_back_at_once(serve, venv):
+def test_a_full_engine_takes_all_of_its_streams_back_and_admits_as_before(serve, venv):
     """It also starts with NaN in its scratch, as a model with recurrent state may."""
     env = {"SGLANG_NEW_TOKEN_RATIO_DECAY_STEPS": "100", "NAN_ON_SCRATCH": "1"}
     worker = serve(*setups.sglang(venv=venv), env=env, plugins=["sglang_cpu"])
@@ -227,6 +227,10 @@ def test_a_full_engine_takes_all_of_its_streams_back_at_once(serve, venv):
 
     wait_for(lambda: max(gains()) > 30, "one stream's next tokens", 120)
     assert min(gains()) > 5, gains()
+    with worker.slowed():
+        sent = max(gains())
+        assert Stream(worker.url, {"prompt": "new", "max_tokens": 1}).finished().done
+        assert max(gains()) - sent < 60, "a new request waited for room"
 
 
 @pytest.mark.parametrize("venv", ["sglang", "sglang-newest"])
