@@ -37,12 +37,6 @@ def gpu_gib() -> float | None:
     return int(rows[0][0]) / 1024 if rows else None
 
 
-def by_process() -> dict[str, float]:
-    """GiB, by ids that in a container may not be ours."""
-    rows = nvidia_smi("--query-compute-apps=pid,used_memory")
-    return {pid: int(mib) / 1024 for pid, mib in rows if mib.isdigit()}
-
-
 async def healthy(folder: Folder) -> Result:
     """The worker's status. It would retry a shadow that cannot start for ever, but we must not."""
     state = await overview.gather(folder)
@@ -91,21 +85,22 @@ async def parked_cpu(folder: Folder, seconds: float) -> dict[str, float]:
     return {"all": round(sum(shares.values()), 2), **shares}
 
 
-async def rearming(server: Server, folder: Folder) -> Result:
-    """The GPU's peak use while a shadow arms, and its gain once that is parked.
+async def parked_gib(server: Server, folder: Folder) -> float | None:
+    """The GPU memory that ending the shadow frees. The worker must be idle, and is of no use after.
 
-    What the active engine gains meanwhile is left out, where the driver tells processes apart.
+    Its growth would not do: it begins to grow at the death, when the other engines' use changes.
     """
-    alone, active, peak = gpu_gib() or 0.0, by_process(), 0.0
-    while True:
-        peak = max(peak, await asyncio.to_thread(gpu_gib) or 0.0)
-        if (await healthy(folder))["armed"]:
-            gain, now = (gpu_gib() or 0) - alone, by_process()
-            apart = now.keys() > active.keys()
-            its_own = sum(now[pid] - gib for pid, gib in active.items()) if apart else 0.0
-            return {"peak_gpu_gib": peak, "parked_gib": gain - its_own, "active_gain_gib": its_own}
-        await server.pause()
-        await asyncio.sleep(0.3)
+    await armed(server, folder)
+    state, before = await overview.gather(folder), gpu_gib()
+    (shadow,) = (engine for engine in state["engines"] if engine["role"] == "shadow")
+    supervisor = psutil.Process(state["supervisor"]["pid"])
+    for process in (supervisor, *supervisor.children()):  # or the next shadow would start
+        process.suspend()
+    for process in (processes := [*map(psutil.Process, shadow["pids"])]):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    await asyncio.to_thread(psutil.wait_procs, processes, 3)
+    return before and before - (gpu_gib() or 0)
 
 
 async def reloading(folder: Folder) -> Result:

@@ -28,7 +28,7 @@ from benchmarks.parked import (
     host_ms,
     nvidia_smi,
     parked_cpu,
-    rearming,
+    parked_gib,
     reloading,
     spare_is_ready,
 )
@@ -202,8 +202,8 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
                 result["kills"].append(done)
                 done["load"], done["gpu_clock"] = name, nvidia_smi(CLOCK)
                 yield f"kill {len(result['kills'])}"
-                if len(result["kills"]) < len(args.kills) and "reload" not in done:
-                    done |= await rearming(server, folder)
+                if "reload" not in done:
+                    await armed(server, folder)
                     done["armed_again_s"] = time.monotonic() - done["killed"]
                     done["rate_while_arming"] = rate_since(done["killed"], streams, load)
             result["requests"] += len(streams)
@@ -213,6 +213,7 @@ async def shadow(server: Server, result: Result) -> AsyncIterator[str]:
     result |= {
         key: value for key, value in (await overview.gather(folder)).items() if key in COUNTS
     }
+    result["parked_gib"] = await parked_gib(server, folder)
     await server.stop()
     result["gpu_gib_left"] = gpu_gib()
     yield "greedy"
@@ -237,7 +238,6 @@ def summary(results: Result) -> Result:
         rearmed = [kill for kill in kills if "armed_again_s" in kill]
         lines["armed again, s"] = [round(kill["armed_again_s"], 1) for kill in rearmed]
         lines["caught up after that, s"] = [round(kill["caught_up_s"], 1) for kill in kills[1:]]
-        lines["parked shadow, GiB"] = [round(kill["parked_gib"], 2) for kill in rearmed]
         lines["reloads"] = [kill["reload"] for kill in kills if "reload" in kill]
         lines["phases of the last, ms"] = kills[-1]["phases_ms"]
         lines["failed requests"] = f"{len(ours['errors'])} of {ours['requests']}"
