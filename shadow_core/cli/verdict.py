@@ -64,7 +64,7 @@ def lines(verdict: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     yield mark, "cache", f"{verdict['cache']}: {verdict['cache_reason']}"
     cost = verdict["cost"]
     size, share, spare = cost["gpu_bytes"] / 2**30, cost["kv_share"], cost["spare_host_bytes"]
-    yield "info", "gpu", f"about {size:.1f} GiB on each GPU, and {share:.0%} of the KV cache"
+    yield "info", "gpu", f"about {size:.1f} GiB on each GPU, which is {share:.0%} of the KV cache"
     more = f", and {spare / 2**30:.1f} GiB for a spare" if spare else ""
     yield "info", "host", f"a second engine's memory{more}"
     yield "info", "basis", f"these sizes were measured with {cost['measured_with']}"

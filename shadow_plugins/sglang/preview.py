@@ -19,10 +19,10 @@ _STATES_IN_DOUBT = (
     "enable_int8_mamba_checkpoint enable_linear_replayssm enable_linear_replayssm_spec"
 )
 COST = {
-    "gpu_bytes": int(2.0 * 2**30),
-    "kv_share": 3.63 / 111.2,  # GiB: what `sizing` leaves a shadow, of the stock cache
+    "gpu_bytes": int(3.64 * 2**30),  # its room, which comes out of the KV cache
+    "kv_share": 1 - 804_002 / 830_868,
     "spare_host_bytes": int(2.31 * 2**30),
-    "measured_with": "SGLang 0.5.17 and an 8B model on one H200, but for the KV share",
+    "measured_with": "SGLang 0.5.17 and an 8B model on one H200",
 }
 
 

@@ -13,8 +13,8 @@ FAMILIES = {
     "sparse attention and recurrent state": "cold",
 }
 COST = {
-    "gpu_bytes": int(1.58 * 2**30),
-    "kv_share": 1 - 790_576 / 814_368,
+    "gpu_bytes": int(3.17 * 2**30),  # its room, which comes out of the KV cache
+    "kv_share": 1 - 795_136 / 818_048,
     "spare_host_bytes": int(1.44 * 2**30),
     "measured_with": "vLLM 0.26 and an 8B model on one H200",
 }
