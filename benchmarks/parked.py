@@ -66,13 +66,18 @@ async def spare_is_ready(server: Server, folder: Folder) -> None:
     return None
 
 
+def _shadow_pids(state: Result) -> list[int]:
+    (shadow,) = (engine for engine in state["engines"] if engine["role"] == "shadow")
+    return list(shadow["pids"])
+
+
 async def parked_cpu(folder: Folder, seconds: float) -> dict[str, float]:
     """Percent of a core over all of the shadow's processes, by the names of their threads."""
-    (shadow,) = (e for e in (await overview.gather(folder))["engines"] if e["role"] == "shadow")
+    pids = _shadow_pids(await overview.gather(folder))
 
     def used() -> Counter[str]:
         nanoseconds: Counter[str] = Counter()
-        for thread in (t for pid in shadow["pids"] for t in Path(f"/proc/{pid}/task").iterdir()):
+        for thread in (t for pid in pids for t in Path(f"/proc/{pid}/task").iterdir()):
             with suppress(OSError):
                 name = (thread / "comm").read_text().strip()
                 nanoseconds[name] += int((thread / "schedstat").read_text().split()[0])
@@ -92,11 +97,11 @@ async def parked_gib(server: Server, folder: Folder) -> float | None:
     """
     await armed(server, folder)
     state, before = await overview.gather(folder), gpu_gib()
-    (shadow,) = (engine for engine in state["engines"] if engine["role"] == "shadow")
+    processes = [psutil.Process(pid) for pid in _shadow_pids(state)]
     supervisor = psutil.Process(state["supervisor"]["pid"])
     for process in (supervisor, *supervisor.children()):  # or the next shadow would start
         process.suspend()
-    for process in (processes := [*map(psutil.Process, shadow["pids"])]):
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     await asyncio.to_thread(psutil.wait_procs, processes, 3)
