@@ -1,4 +1,4 @@
-"""What a shadow costs while it arms and while it is parked."""
+"""Waiting for a shadow, and what it costs while it is parked."""
 
 import asyncio
 import json
@@ -66,14 +66,14 @@ async def spare_is_ready(server: Server, folder: Folder) -> None:
     return None
 
 
-def _shadow_pids(state: Result) -> list[int]:
+def shadow_pids(state: Result) -> list[int]:
     (shadow,) = (engine for engine in state["engines"] if engine["role"] == "shadow")
     return list(shadow["pids"])
 
 
 async def parked_cpu(folder: Folder, seconds: float) -> dict[str, float]:
     """Percent of a core over all of the shadow's processes, by the names of their threads."""
-    pids = _shadow_pids(await overview.gather(folder))
+    pids = shadow_pids(await overview.gather(folder))
 
     def used() -> Counter[str]:
         nanoseconds: Counter[str] = Counter()
@@ -97,7 +97,7 @@ async def parked_gib(server: Server, folder: Folder) -> float | None:
     """
     await armed(server, folder)
     state, before = await overview.gather(folder), gpu_gib()
-    processes = [psutil.Process(pid) for pid in _shadow_pids(state)]
+    processes = [psutil.Process(pid) for pid in shadow_pids(state)]
     supervisor = psutil.Process(state["supervisor"]["pid"])
     for process in (supervisor, *supervisor.children()):  # or the next shadow would start
         process.suspend()
