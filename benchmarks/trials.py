@@ -23,7 +23,7 @@ import aiohttp
 import numpy as np
 import uvloop
 
-from benchmarks.parked import Result, armed, nvidia_smi
+from benchmarks.parked import Result, armed, host_ms, nvidia_smi
 from benchmarks.results import write_json
 from benchmarks.server import Server, new_session
 from shadow_core.base.folder import Folder
@@ -170,6 +170,7 @@ class Trial:
             raise RuntimeError("an answer was nearly over at the kill; give more --tokens")
         self.result["difference"] = float(np.abs(await cut - self._whole).mean())
         self.result["pause_ms"] = 1000 * max(a.pause_after(killed) or 0 for a in answers)
+        self.result["host_ms"] = host_ms()
         self.result["hits"] = [await self._hits(), before]
         failover = await status.failover_from(self._folder, self._victim["id"])
         self.result["cache"] = failover.cache
