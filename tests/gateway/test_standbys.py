@@ -32,7 +32,9 @@ def test_a_new_shadow_catches_up_and_follows(worker):
     assert len({(event["id"], event["created"]) for event in stream.events}) == 1
 
 
-@pytest.mark.parametrize("command", ["switchover", "reload"])
+@pytest.mark.parametrize(
+    "command", ["switchover", pytest.param("reload", marks=pytest.mark.extended)]
+)
 def test_a_planned_takeover_waits_until_the_shadow_has_caught_up(worker, tmp_path, command):
     def roles():
         return [(each["role"], each["edition"] != edition) for each in worker.status()["engines"]]

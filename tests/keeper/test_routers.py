@@ -16,7 +16,7 @@ SECRET = "router-secret"
 HOLD_BRIEFLY = ["--shadow-hold-timeout", 0.2]
 
 
-@pytest.fixture(params=["sglang", "vllm"])
+@pytest.fixture(params=["sglang", pytest.param("vllm", marks=pytest.mark.extended)])
 def router(request, spawn):
     return Router(spawn, request.param)
 

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.engine
 extended = pytest.mark.extended
 
 
-# This comes first, so that one process compiles an engine's bytecode before several need it.
+@extended
 @pytest.mark.parametrize(
     ("command", "flags"),
     [

@@ -93,6 +93,7 @@ def test_a_folder_with_other_files_is_left_alone(spawn, tmp_path):
 
 
 @slow
+@pytest.mark.extended
 def test_the_default_folder_is_found_and_reused_after_sigkill(spawn, tmp_path):
     env = {"XDG_RUNTIME_DIR": str(tmp_path), "TMPDIR": str(tmp_path)}
     for _ in range(2):
@@ -138,7 +139,7 @@ def test_a_shadow_that_loses_any_process_is_replaced(worker, role):
 
 @slow
 @pytest.mark.parametrize("role", ["active", pytest.param("shadow", marks=pytest.mark.extended)])
-@pytest.mark.parametrize("index", [0, 1, 2])
+@pytest.mark.parametrize("index", [0, pytest.param(1, marks=pytest.mark.extended), 2])
 def test_a_stopped_process_is_a_hang(standin, role, index):
     worker = standin("--shadow-hang-timeout", 2)
     worker.armed()
