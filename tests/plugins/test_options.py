@@ -26,11 +26,9 @@ from tests.plugins.kinds import STORY
 from tests.plugins.setups import CHAT_MODEL, PATIENCE
 from tests.plugins.tiny_model import HIDDEN, LAYERS
 
-pytestmark = pytest.mark.engine
-extended = pytest.mark.extended
+pytestmark = [pytest.mark.engine, pytest.mark.extended]
 
 
-@extended
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
@@ -65,7 +63,6 @@ def lose_the_second_rank(worker, model, **how):
     assert failover["cached_tokens"] > 0
 
 
-@extended
 def test_vllm_on_two_ranks_from_a_config_file(serve, tmp_path):
     config = tmp_path / "c.yaml"
     config.write_text("\ufefftensor-parallel-size: 2\r\nshadow_hang_timeout: 60\r\n", newline="")
@@ -73,7 +70,6 @@ def test_vllm_on_two_ranks_from_a_config_file(serve, tmp_path):
     lose_the_second_rank(worker, CHAT_MODEL, number=signal.SIGTERM)
 
 
-@extended
 def test_vllm_with_speculative_decoding_on_two_ranks(serve):
     model = setups.downloaded("distilbert/distilgpt2")  # it repeats its prompt, so drafts are right
     drafting = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
@@ -84,7 +80,6 @@ def test_vllm_with_speculative_decoding_on_two_ranks(serve):
     assert sum(n for name, n in worker.metrics().items() if name.startswith(accepted)) > 0
 
 
-@extended
 def test_vllm_keeps_a_lora_adapter_while_scheduling_a_step_ahead(serve, tmp_path):
     shapes, chance = {"A": (8, HIDDEN), "B": (HIDDEN, 8)}, np.random.default_rng(0)
     layer = "base_model.model.model.layers.{}.self_attn.o_proj.lora_{}.weight"
@@ -110,7 +105,6 @@ def test_vllm_keeps_a_lora_adapter_while_scheduling_a_step_ahead(serve, tmp_path
     assert "scheduling a step ahead" in worker.log and worker.last_failover()["cache"] == "kept"
 
 
-@extended
 def test_vllm_sends_embeddings_again(serve):
     model = setups.downloaded("sentence-transformers/all-MiniLM-L6-v2")
     worker = serve(*setups.vllm(model), "--max-model-len", 256, "--shadow-hang-timeout", 15)
@@ -124,7 +118,6 @@ def test_vllm_sends_embeddings_again(serve):
     assert worker.last_failover()["cause"] == "hang"
 
 
-@extended
 def test_sglang_serve_with_deferred_kv_from_a_config_file(serve, tmp_path):
     config, router = tmp_path / "c.yaml", f"127.0.0.1:{free_port()}"
     config.write_text(f"shadow-engine: yes\nshadow-kv: deferred\nshadow-router: ['{router}']\n")
@@ -133,13 +126,11 @@ def test_sglang_serve_with_deferred_kv_from_a_config_file(serve, tmp_path):
     assert worker.last_failover()["cache"] == "cold" and router in worker.log
 
 
-@extended
 @pytest.mark.parametrize("command", [setups.vllm, setups.sglang])
 def test_a_model_that_does_not_exist_is_refused_by_name(serve, command):
     assert "/no/such-model" in refusal(serve(*command("/no/such-model")), PATIENCE)
 
 
-@extended
 def test_every_hook_is_there_and_is_named_if_it_is_not(engine):
     command = [program(engine.venv, "python"), "-m", "tests.plugins.remove_hooks", engine.name]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)
