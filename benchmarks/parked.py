@@ -32,6 +32,10 @@ def host_ms() -> float:
     return 1000 * min(timeit.repeat(lambda: {str(n): n for n in range(20_000)}, number=1))
 
 
+def own_host_bytes(pids: list[int]) -> int:
+    return sum(psutil.Process(pid).memory_full_info().uss for pid in pids)
+
+
 def gpu_gib() -> float | None:
     rows = nvidia_smi("--query-gpu=memory.used")
     return int(rows[0][0]) / 1024 if rows else None
@@ -59,7 +63,7 @@ async def spare_is_ready(server: Server, folder: Folder) -> None:
     """Unless the command turns it off. Prints the host memory that only it holds."""
     while "--shadow-no-spare" not in server.args.command:
         if (spare := (await healthy(folder))["spare"]) and spare["device_pids"]:
-            held = sum(psutil.Process(pid).memory_full_info().uss for pid in spare["pids"])
+            held = own_host_bytes(spare["pids"])
             return print(f"benchmark: the spare holds {held / 2**30:.2f} GiB of host memory")
         await server.pause()
         await asyncio.sleep(0.4)

@@ -13,11 +13,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import psutil
 import uvloop
 
 from benchmarks.loads import TEXT, chat_with_tools
-from benchmarks.parked import armed, healthy, shadow_pids
+from benchmarks.parked import armed, healthy, own_host_bytes, shadow_pids
 from benchmarks.server import Server, new_session
 from shadow_core.base.folder import Folder
 from shadow_core.cli.load import Stream
@@ -77,7 +76,7 @@ async def watch(server: Server, folder: Folder, counts: Counter[str]) -> None:
         state = await healthy(folder)
         if state["failovers"] or not state["armed"]:
             raise SystemExit(f"an engine was ended: {state['last_failovers']}")
-        held = sum(psutil.Process(pid).memory_full_info().uss for pid in shadow_pids(state))
+        held = own_host_bytes(shadow_pids(state))
         print(f"benchmark: minute {minute}: {held / 2**20:.0f} MiB, {dict(counts)}", flush=True)
 
 
