@@ -14,6 +14,7 @@ from shadow_core.base.settings import KvEvents, Listen, Options, Spec
 from shadow_core.in_engine.announcer import Announcer
 from shadow_core.protocol.control import Start
 from shadow_core.protocol.kv_events import KEY_BYTES, Batch, Holdings, split_keys
+from tests.harness import wait_for
 from tests.relay.subscriber import TOPIC, Subscriber
 
 CLEARED = {"type": "AllBlocksCleared"}
@@ -105,11 +106,25 @@ def test_what_a_successor_has_beyond_the_announced_is_announced_before_its_own_n
 def test_after_its_own_death_the_numbers_go_on_and_all_is_cleared(worker):
     relay = worker.start_relay()
     engine = worker.connected()
+    number = max(worker.subscriber.batches) + 1
     relay.stop()
     engine.tell(stored(1))
     worker.start_relay()
-    worker.hear(engine, {1})
-    assert worker.subscriber.kinds["AllBlocksCleared"] == 1
+    wait_for(lambda: engine.catch_up() or len(worker.subscriber.replayed(number)) == 2)
+    cleared, told = worker.subscriber.replayed(number).values()
+    assert (msgspec.msgpack.decode(cleared)[1], told) == ([CLEARED], stored(1).payload)
+
+
+def test_after_its_own_death_it_waits_for_subscribers_to_return(worker):
+    relay = worker.start_relay()
+    engine = worker.connected()
+    for block in range(1, 6):  # it waits only so long, and a busy host can make them later
+        relay.stop()
+        relay = worker.start_relay()
+        worker.subscriber.until(lambda heard, n=block: engine.tell(stored(n)) or n in heard.blocks)
+        if worker.subscriber.kinds["AllBlocksCleared"]:
+            break
+    assert worker.subscriber.blocks.keys() == {block}
 
 
 def test_an_engine_does_not_wait_for_it_or_grow_without_bound(worker):
