@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import urllib.error
@@ -62,6 +63,13 @@ def is_alive(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+@contextmanager
+def holding():
+    """Yields a field for requests to the stand-in. Their last token waits for the block's end."""
+    with tempfile.NamedTemporaryFile() as file:
+        yield {"held_while": file.name}
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.harness import Stream, answers, cli, request, wait_for
+from tests.harness import Stream, answers, cli, holding, request, wait_for
 from tests.keeper.test_joined import Pod
 from tests.standin.model import expected
 
@@ -130,7 +130,7 @@ def test_a_stop_ends_the_wait_of_suspects(worker, tmp_path):
 
 @extended
 def test_several_culprits_at_once_are_each_found(standin):
-    worker = standin("--shadow-hang-timeout", 2)
+    worker = standin("--shadow-hang-timeout", 15)  # they are sent to a stopped scheduler
     worker.armed()
     culprits = [{"prompt": fault, "max_tokens": 5} for fault in ("!illegal", "!segfault", "!hang")]
     others = [{"prompt": f"s{n}", "max_tokens": 40} for n in range(3)]
@@ -150,8 +150,10 @@ def test_a_lone_culprit_in_mid_answer_costs_two_engines(worker, streamed):
 
 @extended
 def test_a_copy_that_is_behind_a_culprit_ends_with_it(worker):
-    first = Stream(worker.url, in_mid_answer(1500)).after(1400)
-    second = Stream(worker.url, in_mid_answer(1500))
+    with holding() as held:
+        body = in_mid_answer(1500) | held | {"held_at": 1400}
+        first = Stream(worker.url, body).after(1400)
+        second = Stream(worker.url, body).after(1)
     assert first.finished().error["code"] == second.finished().error["code"] == 422
     worker.armed()
     assert worker.status()["failovers"] == 3 and len(second.events) < 1400

@@ -12,7 +12,7 @@ import pytest
 from shadow_core.gateway import health
 from shadow_core.protocol.engine_client import Response
 from shadow_core.protocol.tunnel import RequestHead
-from tests.harness import Stream, request, wait_for
+from tests.harness import Stream, holding, request, wait_for
 from tests.standin.model import expected
 
 pytestmark = pytest.mark.slow
@@ -59,9 +59,10 @@ def test_probes_pass_through_a_hang_and_a_death_and_fail_in_a_drain(standin):
         worker.kill(lambda engine: engine["pid"])
         assert in_flight.result() == 200  # the next engine would have said 404
 
-    stream = Stream(worker.url, {"prompt": "s", "max_tokens": 300}).after(3)
-    worker.process.terminate()
-    wait_for(lambda: probe(worker) == 503)
+    with holding() as held:
+        stream = Stream(worker.url, {"prompt": "s", "max_tokens": 300} | held).after(3)
+        worker.process.terminate()
+        wait_for(lambda: probe(worker) == 503)
     assert stream.finished().text() == expected("s", 300)
 
 

@@ -7,17 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import Stream, cli, wait_for
+from tests.harness import Stream, cli, holding, wait_for
 
 pytestmark = pytest.mark.slow
 
 
 def test_a_failover_says_who_died_and_what_became_of_the_requests(worker):
     old, headers = worker.armed(), {"X-Request-Id": "cut-7", "X-Forwarded-For": "192.0.2.1"}
-    continued = [Stream(worker.url, {"prompt": "s", "max_tokens": 300}).after(3) for _ in range(2)]
-    cut = Stream(worker.url, {"max_tokens": 10**6}, "/v1/responses", headers).after(3)
-    with ThreadPoolExecutor() as pool:
-        assert pool.submit(worker.complete, "!segfault once").result()["choices"]
+    with holding() as held:
+        body = {"prompt": "s", "max_tokens": 300} | held
+        continued = [Stream(worker.url, body).after(3) for _ in range(2)]
+        cut = Stream(worker.url, {"max_tokens": 10**6}, "/v1/responses", headers).after(3)
+        assert worker.complete("!segfault once")["choices"]
     assert cut.finished().error and all(stream.finished().done for stream in continued)
 
     counts = wait_for(lambda: worker.last_failover()["requests"])
@@ -53,9 +54,9 @@ def test_json_logs_are_all_json_and_name_their_engine(standin):
 
 
 def test_the_access_log_has_each_continued_request_once(worker):
-    stream = Stream(worker.url, {"prompt": "s", "max_tokens": 400}).after(3)
-    with ThreadPoolExecutor() as pool:
-        whole = pool.submit(worker.complete, "w", 400)
+    with ThreadPoolExecutor() as pool, holding() as held:
+        stream = Stream(worker.url, {"prompt": "s", "max_tokens": 400} | held).after(3)
+        whole = pool.submit(worker.complete, "w", 400, **held)
         wait_for(lambda: worker.metrics()["shadow_engine_standbys"] == 2)
         worker.kill()
     assert stream.finished().done and whole.result()["usage"]["made_here"] < 400

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import Stream, cli, wait_for
+from tests.harness import Stream, cli, holding, wait_for
 from tests.standin.model import BLOCK, expected
 
 pytestmark = pytest.mark.slow
@@ -13,9 +13,11 @@ STUCK = "stood still"
 
 def through(worker, tmp_path, fault):
     """A stream's engine does this in one of its steps. The stream's answer must still be right."""
-    stream = Stream(worker.url, {"prompt": "s", "max_tokens": 300}).after(20)
-    (tmp_path / "fault").write_text(fault)
-    (tmp_path / "fault").rename(tmp_path / "quirk.step")
+    with holding() as held:
+        stream = Stream(worker.url, {"prompt": "s", "max_tokens": 300} | held).after(20)
+        (tmp_path / "fault").write_text(fault)
+        (tmp_path / "fault").rename(tmp_path / "quirk.step")
+        wait_for(lambda: not (tmp_path / "quirk.step").exists(), "the step")
     assert stream.finished().text() == expected("s", 300)
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.harness import Stream, cli, is_alive, request, wait_for
+from tests.harness import Stream, cli, holding, is_alive, request, wait_for
 from tests.standin.model import expected
 
 PROMPT = "a prompt that fills several blocks"
@@ -20,13 +20,16 @@ PROMPT = "a prompt that fills several blocks"
 def test_streams_continue_and_the_cache_is_kept(worker):
     worker.complete(PROMPT)
     bodies = [{"n": 1}, {"n": 3}, {"n": 2, "merge": False}]
-    streams = [Stream(worker.url, {"prompt": "s", "max_tokens": 200, **b}) for b in bodies]
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, holding() as held:
+        streams = [
+            Stream(worker.url, {"prompt": "s", "max_tokens": 200} | b | held) for b in bodies
+        ]
         whole = pool.submit(
-            request, f"{worker.url}/v1/completions", {"prompt": "w", "max_tokens": 250}
+            request, f"{worker.url}/v1/completions", {"prompt": "w", "max_tokens": 250} | held
         )
         streams[0].after(100)
-        resent = pool.submit(worker.json, "/v1/embeddings", {"input": "e"})
+        wait_for(lambda: worker.metrics()["shadow_engine_standbys"] == 4)
+        resent = pool.submit(worker.json, "/v1/embeddings", {"input": "e"} | held)
         wait_for(lambda: worker.json("/state")["running"] == 8)
         worker.kill()
     for stream, body in zip(streams, bodies, strict=True):
@@ -55,9 +58,10 @@ def test_streams_continue_and_the_cache_is_kept(worker):
 
 @pytest.mark.slow
 def test_a_stream_that_begins_late_is_still_streamed_and_continued(worker):
-    stream = Stream(worker.url, {"prompt": "s", "max_tokens": 300, "late_headers": True}).after(1)
-    assert not stream.done
-    worker.kill()
+    with holding() as held:
+        body = {"prompt": "s", "max_tokens": 300, "late_headers": True} | held
+        stream = Stream(worker.url, body).after(1)
+        worker.kill()
     assert stream.finished().text() == expected("s", 300)
     assert worker.metrics()['shadow_engine_requests_carried_total{how="continued"}'] == 1
 

@@ -141,7 +141,7 @@ class Cache(kept_cache.Cache):
 
 
 def generate(cache, key, request):
-    """Yields each new token, with the number of tokens that were cache hits."""
+    """Yields each new token, with the number of tokens that were cache hits, or None while held."""
     tokens = request["prompt"] + request["generated"]
     state = prefix = done = 0
     for start in range(0, len(tokens) - model.BLOCK + 1, model.BLOCK):
@@ -149,8 +149,10 @@ def generate(cache, key, request):
         if longer not in cache.blocks:
             break
         prefix, state, done = longer, int(cache.device.kv[cache.blocks[longer]]), done + model.BLOCK
-    cached = done
+    cached, last = done, len(request["prompt"]) + request.get("held_at", 0)
     while True:
+        while len(tokens) >= last and os.path.exists(request.get("held_while", "")):
+            yield None
         while done < len(tokens):
             state = model.step(state, tokens[done], key)
             done += 1
@@ -260,7 +262,8 @@ def main(args, link):
                     if rank.recv(1):
                         continue
                 time.sleep(3600)  # as a collective that waits for its timeout
-            link.sendall(json.dumps([[id, *next(g)] for id, g in running.items()]).encode() + b"\n")
+            outputs = [[id, *output] for id, g in running.items() if (output := next(g))]
+            link.sendall(json.dumps(outputs).encode() + b"\n")
             parking.step_finished()
 
 

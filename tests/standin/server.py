@@ -43,15 +43,17 @@ class Server:
                 if id in self.queues:
                     self.queues[id].put_nowait(output)
 
-    async def tokens(self, prompt, choice, generated, count, fault=None, fault_at=None):
-        id, queue = next(self.ids), asyncio.Queue()
+    async def tokens(self, prompt, choice, generated, count, body=None):
+        id, queue, body = next(self.ids), asyncio.Queue(), body or {}
         self.queues[id] = queue
         request = {"prompt": model.tokenize(prompt), "generated": generated, "choice": choice}
+        if "held_while" in body:
+            request |= {"held_while": body["held_while"], "held_at": body.get("held_at", count - 1)}
         self.writer.write(json.dumps({"id": id, **request}).encode() + b"\n")
         try:
             for position in range(len(generated), count):
-                if position == fault_at:  # a bug in mid-answer, as one of the scheduler's prompts
-                    await anext(self.tokens(fault, 0, [], 1))
+                if position == body.get("fault_at"):  # a bug, as one of the scheduler's prompts
+                    await anext(self.tokens(body["fault"], 0, [], 1))
                 yield await queue.get()
         finally:
             del self.queues[id]
@@ -68,8 +70,7 @@ class Server:
                 generated += new
                 self.followed += len(new) * record.is_standby
                 yield (len(generated), new, 0), None
-        fault = body.get("fault"), body.get("fault_at")
-        live = self.tokens(body["prompt"], choice, list(generated), body["max_tokens"], *fault)
+        live = self.tokens(body["prompt"], choice, list(generated), body["max_tokens"], body)
         try:
             async for token, cached in live:
                 generated.append(token)
@@ -155,8 +156,8 @@ class Server:
         return Response()
 
     async def embeddings(self, request):
-        text = (await request.json())["input"]
-        vector = [token async for token, _ in self.tokens(text, 0, [], 50)]
+        body = await request.json()
+        vector = [token async for token, _ in self.tokens(body["input"], 0, [], 50, body)]
         return JSONResponse({"data": [{"embedding": vector}]})
 
     async def change(self, request):

@@ -7,7 +7,18 @@ import subprocess
 
 import pytest
 
-from tests.harness import CLI, ROOT, Load, Stream, answers, cli, lines_of, request, wait_for
+from tests.harness import (
+    CLI,
+    ROOT,
+    Load,
+    Stream,
+    answers,
+    cli,
+    holding,
+    lines_of,
+    request,
+    wait_for,
+)
 from tests.standin.model import expected
 
 pytestmark = pytest.mark.slow
@@ -22,9 +33,10 @@ def begin_to_drain(worker):
 def test_busy_clients_do_not_keep_a_worker_from_stopping(worker):
     with Load(worker.url, clients=8, max_tokens=100) as load:
         load.for_a_while()
-        longest = Stream(worker.url, {"prompt": "s", "max_tokens": 600}).after(1)
-        begin_to_drain(worker)
-        assert cli("check", "ready", "--dir", worker.folder).returncode == 1
+        with holding() as held:
+            longest = Stream(worker.url, {"prompt": "s", "max_tokens": 600} | held).after(1)
+            begin_to_drain(worker)
+            assert cli("check", "ready", "--dir", worker.folder).returncode == 1
         assert worker.process.wait(20) == 0
     assert longest.finished().text() == expected("s", 600)
     for stream in load.streams:
@@ -49,13 +61,14 @@ def test_a_client_that_is_far_behind_gets_every_byte(standin):
 
 @pytest.mark.parametrize("first", ["death", "stop"])
 def test_a_death_and_a_stop_together_cut_nothing(worker, first):
-    stream = Stream(worker.url, {"prompt": "s", "max_tokens": 400}).after(3)
     victim = worker.engine("active")["device_pids"][0]
-    if first == "stop":
-        begin_to_drain(worker)
-    os.kill(victim, signal.SIGKILL)
-    if first == "death":
-        worker.process.terminate()
+    with holding() as held:
+        stream = Stream(worker.url, {"prompt": "s", "max_tokens": 400} | held).after(3)
+        if first == "stop":
+            begin_to_drain(worker)
+        os.kill(victim, signal.SIGKILL)
+        if first == "death":
+            worker.process.terminate()
     assert stream.finished().text() == expected("s", 400) and worker.process.wait(20) == 0
 
 

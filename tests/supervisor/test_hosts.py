@@ -6,7 +6,17 @@ import socket
 
 import pytest
 
-from tests.harness import Stream, answers, cli, free_port, is_alive, refusal, request, wait_for
+from tests.harness import (
+    Stream,
+    answers,
+    cli,
+    free_port,
+    holding,
+    is_alive,
+    refusal,
+    request,
+    wait_for,
+)
 from tests.standin.model import expected
 from tests.tcp_relay import Relay
 
@@ -43,10 +53,11 @@ class Hosts:
     def through(self, fault):
         """Returns the failover, once a stream has come whole through it."""
         old, part = self.head.armed(), self.part()
-        stream = Stream(self.head.url, {"prompt": "s", "max_tokens": 200}).after(3)
-        fault(part)
+        with holding() as held:
+            stream = Stream(self.head.url, {"prompt": "s", "max_tokens": 200} | held).after(3)
+            fault(part)
+            self.head.wait_for_role("active", other_than=old["id"])
         assert stream.finished().text() == expected("s", 200)
-        self.head.wait_for_role("active", other_than=old["id"])
         wait_for(lambda: not any(map(is_alive, old["pids"] + part["pids"])))
         assert self.head.complete(PROMPT)["usage"]["cached_tokens"] == 20
         return self.head.last_failover()

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from tests.harness import STANDIN, Stream, Worker, cli, is_alive, wait_for
+from tests.harness import STANDIN, Stream, Worker, cli, holding, is_alive, wait_for
 from tests.standin.model import expected
 
 pytestmark = pytest.mark.slow
@@ -37,9 +37,10 @@ def test_the_spare_is_the_next_shadow_and_is_replaced(standin):
 def test_the_spare_serves_after_both_others_die(standin):
     worker = standin(spare=True)
     spare = worker.spare()
-    stream = Stream(worker.url, {"prompt": "s", "max_tokens": 100}).after(3)
-    for engine in worker.status()["engines"][::-1]:
-        os.kill(engine["pid"], signal.SIGKILL)
+    with holding() as held:
+        stream = Stream(worker.url, {"prompt": "s", "max_tokens": 100} | held).after(3)
+        for engine in worker.status()["engines"][::-1]:
+            os.kill(engine["pid"], signal.SIGKILL)
     assert stream.finished().text() == expected("s", 100)
     assert (worker.engine("active")["id"], worker.last_failover()["cache"]) == (spare["id"], "kept")
 
