@@ -61,6 +61,7 @@ def test_a_stream_that_begins_late_is_still_streamed_and_continued(worker):
     with holding() as held:
         body = {"prompt": "s", "max_tokens": 300, "late_headers": True} | held
         stream = Stream(worker.url, body).after(1)
+        assert not stream.done
         worker.kill()
     assert stream.finished().text() == expected("s", 300)
     assert worker.metrics()['shadow_engine_requests_carried_total{how="continued"}'] == 1

@@ -110,8 +110,13 @@ def test_after_its_own_death_the_numbers_go_on_and_all_is_cleared(worker):
     relay.stop()
     engine.tell(stored(1))
     worker.start_relay()
-    wait_for(lambda: engine.catch_up() or len(worker.subscriber.replayed(number)) == 2)
-    cleared, told = worker.subscriber.replayed(number).values()
+
+    def both_batches():
+        engine.catch_up()
+        batches = worker.subscriber.replayed(number)
+        return len(batches) == 2 and batches.values()
+
+    cleared, told = wait_for(both_batches)
     assert (msgspec.msgpack.decode(cleared)[1], told) == ([CLEARED], stored(1).payload)
 
 
@@ -125,6 +130,7 @@ def test_after_its_own_death_it_waits_for_subscribers_to_return(worker):
         if worker.subscriber.kinds["AllBlocksCleared"]:
             break
     assert worker.subscriber.blocks.keys() == {block}
+    assert worker.subscriber.kinds["AllBlocksCleared"] == 1
 
 
 def test_an_engine_does_not_wait_for_it_or_grow_without_bound(worker):
