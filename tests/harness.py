@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -63,6 +64,17 @@ def is_alive(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def delete(path):
+    """A file or folder that a live process may write to meanwhile, which fails a single try."""
+
+    def is_deleted():
+        with suppress(OSError):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            return True
+
+    wait_for(is_deleted, f"the deletion of {path}")
 
 
 @contextmanager

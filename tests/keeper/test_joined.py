@@ -1,7 +1,6 @@
 """Sidecars and engines that something else starts, and that share only a folder."""
 
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -17,6 +16,7 @@ from tests.harness import (
     View,
     answers,
     cli,
+    delete,
     free_port,
     is_alive,
     wait_for,
@@ -152,7 +152,7 @@ def test_deleting_the_engines_folder_elects_no_second_leader(pod):
     for part in ("gms", "gateway", "engine"):
         pod.start(part)
     active = pod.wait_for_role("active")["id"]
-    shutil.rmtree(pod.folder / "engines")
+    delete(pod.folder / "engines")
     pod.start("engine")
     assert pod.armed()["id"] == active
     assert [engine["role"] for engine in pod.status()["engines"]] == ["active", "shadow"]

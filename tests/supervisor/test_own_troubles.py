@@ -1,7 +1,6 @@
 """Trouble with our own files, logs, descriptors or clock ends no engine and stops no takeover."""
 
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -14,6 +13,7 @@ from tests.harness import (
     Stream,
     View,
     answers,
+    delete,
     free_port,
     is_alive,
     request,
@@ -66,7 +66,7 @@ def test_deleted_files(worker, pattern):
     worker.json("/load", {"name": "a"})
     active = worker.armed()
     for path in list(worker.folder.glob(pattern)):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        delete(path)
     streams_survive_a_kill(worker, active)
     assert worker.json("/state")["adapters"] == ["a"]
     assert worker.armed()["id"] == "engine-2"
@@ -86,7 +86,7 @@ def test_deleted_locks_elect_no_second_engine(worker):
 
 def test_a_deleted_folder(worker):
     active = worker.armed()
-    shutil.rmtree(worker.folder)
+    delete(worker.folder)
     keeps_serving(worker, active, 1.5)
     streams_survive_a_kill(worker, active)
     wait_for(lambda: "was deleted, so the worker needs a restart" in worker.log)
