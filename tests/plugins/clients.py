@@ -56,6 +56,7 @@ def ask_all(url, bodies, interrupt=None):
                 await asyncio.sleep(0.01)
             await asyncio.to_thread(interrupt)
         await asked
+        await api.close()
         return events
 
     return asyncio.run(run())
