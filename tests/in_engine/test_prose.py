@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -12,11 +13,15 @@ from shadow_core.in_engine.streams.readmission import Readmission
 from shadow_core.in_engine.streams.routes import USUAL
 from shadow_core.in_engine.streams.transcript import CannotContinue, Transcript
 
-WORDS = ["a", 'é"\n', "", "|", "<", ">", "\\"]
+WORDS = ["a", 'é"\n', "", "|", "<", ">", "\\", " <", "x>", " [", "x]", " ◁", "x▷"]
+MARKERS = re.compile(r"<x>|\[x]|◁x▷")
 
 
 class Parser:
-    """`|` ends the reasoning. Between `<` and `>` is a call, which it numbers by its pieces."""
+    """`|` ends the reasoning, as does a marker that comes in one output.
+
+    Between `<` and `>` is a call, which it numbers by its pieces.
+    """
 
     def __init__(self, record, longest=None):
         self.record, self.longest = record, longest
@@ -30,7 +35,7 @@ class Parser:
 
     def take(self, text):
         self.outputs += 1
-        if text == "|":
+        if text == "|" or MARKERS.search(text):
             self.kind = "output_text"
         elif text == "<":
             self.pieces = 0
@@ -92,6 +97,15 @@ def test_a_long_answer_is_replayed_in_one_output_for_each_run():
     tokens = [0, 1] * 500 + [3] + [1, 6] * 500
     whole, _ = asyncio.run(engine(tokens, []))
     assert asyncio.run(engine(tokens, notes_in(whole[:-1])))[1] == 3
+
+
+@pytest.mark.parametrize("opening", [" <", " [", " ◁"])
+def test_a_marker_that_the_parser_saw_in_pieces_is_replayed_in_pieces(opening):
+    first = WORDS.index(opening)
+    tokens = [0, 0, first, first + 1, 0, 0]
+    whole, _ = asyncio.run(engine(tokens, []))
+    sent, outputs = asyncio.run(engine(tokens, notes_in(whole[:5])))
+    assert events_in(whole[:5] + sent) == events_in(whole) and outputs == 3
 
 
 @pytest.mark.parametrize("tokens_left", [0, 1])

@@ -81,6 +81,24 @@ def test_a_stream_cut_at_any_point_continues_to_the_same_answer(shared, engine, 
 
 
 @pytest.mark.sglang
+def test_an_answer_that_only_mentions_a_marker_is_continued(shared, engine):
+    """The parser takes ` </` for text, and so never sees the marker that the pieces make."""
+    if engine.version == "newest":
+        pytest.skip("its parser waits for the rest of a marker")
+    text = "Write </think> at the end of it"
+    body = streamed(kinds(engine)["reasoning"] | engine.regex(f"<think>{text}"))
+    active = shared.engine("active")["id"]
+
+    def answers_once_it_is_missed():
+        runs = asyncio.run(cut_and_continued(shared, active, route(body), body, everywhere=True))
+        parts = [assemble(events)["choices"][0] for events in runs]
+        return parts[0]["reasoning"] == text and parts  # a server that is behind joins the pieces
+
+    for parts in wait_for(answers_once_it_is_missed, "the marker in pieces", 120):
+        assert "</think>".join(filter(None, map(parts.get, ("reasoning", "content")))) == text
+
+
+@pytest.mark.sglang
 def test_the_detokeniser_is_spared_full_garbage_collections(shared):
     shared.armed()
     assert "freeze_gc failed" not in shared.log

@@ -14,6 +14,8 @@ from shadow_core.protocol.notes import Prose, Step
 _EVENT = re.compile(rb"data: |event: (content_block_delta|response\.\w+_text\.delta)\n")
 _FIELD = re.compile(rb'"(content|reasoning|reasoning_content|text|thinking|delta)": ?(?="[^"])')
 _TOOL_CALL = re.compile(rb'"tool_calls": ?\[\{')
+# How parsers' markers begin. One that a parser missed in pieces, it would find in a run.
+_OPENING = re.compile(r"[<\[◁]")
 _DATA = re.compile(rb"(?m)^data: (\{.*)")
 
 _spell = json.JSONEncoder(ensure_ascii=False).encode
@@ -35,7 +37,7 @@ class Runs:
 
     def __init__(self, continues: bool) -> None:
         self.replayed = 0  # outputs that were prose again
-        self._kind: bytes | None = b"" if continues else None  # the last live one's; b"" is unknown
+        self._kind: bytes | None = b"" if continues else None  # the open run's; b"" forces an edge
         self._has_one_sequence = True
         self._text = ""
         self._events: list[bytes] = []
@@ -55,7 +57,7 @@ class Runs:
         """The edge to note before this output's steps, if there is one."""
         self._has_one_sequence &= call == 0 and all(step["index"] == 0 for step in steps)
         kind = kind_of(self._events, self._text) if self._has_one_sequence else None
-        earlier, self._kind = self._kind, kind
+        earlier, self._kind = self._kind, b"" if kind and _OPENING.search(self._text) else kind
         return None if kind == earlier else Prose(follows=kind is not None)
 
 
