@@ -22,6 +22,14 @@ def _grows(key: str, value: Any) -> bool:
     return key.endswith("logprobs") and isinstance(value, list)
 
 
+def cut_to_its_text(output: Output) -> None:
+    """An output of several sequences waits its turn, while its lists grow and its text does not."""
+    meta = output["meta_info"]
+    if "index" in output and len(output["output_ids"]) > (count := meta["completion_tokens"]):
+        output["output_ids"] = output["output_ids"][:count]
+        meta |= {k: v[:count] for k, v in meta.items() if k.startswith("output_") and _grows(k, v)}
+
+
 class Sequence:
     def __init__(self, index: int) -> None:
         self.index = index

@@ -14,7 +14,7 @@ from shadow_core.in_engine.streams import head_start, transcript
 from shadow_core.in_engine.streams.transcript import CannotContinue, Transcript
 from shadow_plugins.sglang import disaggregation, media, versions
 from shadow_plugins.sglang.resume import PAST, Past
-from shadow_plugins.sglang.sequences import Output, Sequence
+from shadow_plugins.sglang.sequences import Output, Sequence, cut_to_its_text
 
 _UNNOTED = (
     "return_hidden_states return_routed_experts return_indexer_topk return_sampling_mask "
@@ -87,7 +87,9 @@ class Call:
                 async for output in source:
                     if not self.request.stream:
                         yield output, []
-                    elif (sequence := self.sequence(output.get("index", 0))).complete(output):
+                        continue
+                    cut_to_its_text(output)
+                    if (sequence := self.sequence(output.get("index", 0))).complete(output):
                         yield output, [sequence.note(output)]
         finally:
             self.start_over()

@@ -1,7 +1,10 @@
 """How to start each real engine on the CPU, and how it spells a request's extras."""
 
 import os
+import random
 import signal
+import threading
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import MappingProxyType
@@ -123,6 +126,24 @@ class RealWorker(Worker):
         finally:
             for brake in brakes:
                 brake.unlink(missing_ok=True)
+
+    @contextmanager
+    def behind(self):
+        """The active engine's HTTP server keeps stopping, so that outputs pile up before it."""
+        pid, done, chance = self.engine("active")["pids"][1], threading.Event(), random.Random(0)
+
+        def stutter():
+            while not done.wait(chance.uniform(0.02, 0.2)):
+                os.kill(pid, signal.SIGSTOP)
+                time.sleep(chance.uniform(0, 0.1))
+                os.kill(pid, signal.SIGCONT)
+
+        (thread := threading.Thread(target=stutter)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
     def damage(self, pid, slot):
         """Have this rank of SGLang write over a slot. It needs the `sglang_cpu` plugin."""

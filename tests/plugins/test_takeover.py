@@ -3,12 +3,15 @@
 import asyncio
 import json
 import random
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from shadow_core.base import ports
+from shadow_core.protocol.notes import decode
+from tests.cuts import ask_directly, notes_of
 from tests.harness import answers, cli, is_alive, request, wait_for
 from tests.plugins.clients import (
     CONTINUED,
@@ -20,6 +23,7 @@ from tests.plugins.clients import (
 )
 from tests.plugins.kinds import (
     COMMON,
+    COUNT,
     PENALISED,
     REPETITIVE,
     SCHEMA,
@@ -31,7 +35,7 @@ from tests.plugins.kinds import (
     route,
     streamed,
 )
-from tests.plugins.setups import AUTH, CHAT_MODEL, KV_TOKENS, ROOT_PATH
+from tests.plugins.setups import AUTH, CHAT_MODEL, KEY, KV_TOKENS, ROOT_PATH
 
 pytestmark = pytest.mark.engine
 SALTED = f"salted: {STORY * 16}"
@@ -64,7 +68,8 @@ def test_the_requests_exercise_what_they_are_named_for(engine, expected):
     assert len(first("logprobs")["logprobs"]) == 24 and len(expected["n", True]["choices"]) == 2
 
 
-def test_a_stream_cut_at_any_point_continues_to_the_same_answer(shared, engine, expected):
+@pytest.mark.parametrize("pace", ["on time", pytest.param("behind", marks=pytest.mark.extended)])
+def test_a_stream_cut_at_any_point_continues_to_the_same_answer(shared, engine, expected, pace):
     active = shared.engine("active")["id"]
 
     async def check(name, body):
@@ -76,8 +81,24 @@ def test_a_stream_cut_at_any_point_continues_to_the_same_answer(shared, engine, 
     async def run():
         await asyncio.gather(*(check(name, body) for name, body in kinds(engine).items()))
 
-    asyncio.run(run())
+    with shared.behind() if pace == "behind" else nullcontext():
+        asyncio.run(run())
     assert shared.engine("active")["id"] == active
+
+
+@pytest.mark.sglang
+def test_a_server_that_is_behind_notes_each_choices_tokens_with_their_text(shared):
+    body = {"text": [STORY, COUNT] * 2, "stream": True, "return_logprob": True}
+    body["sampling_params"] = {"temperature": 0, "max_new_tokens": 150}
+    body |= {"return_text_in_logprobs": True, "top_logprobs_num": 1}
+    with shared.behind():
+        reply = ask_directly(shared, shared.engine("active"), "/generate", body, KEY)
+    steps = [step for note in decode(notes_of(reply.parts)) for step in getattr(note, "steps", ())]
+    assert any(len(step["tokens"]) > 1 for step in steps)
+    for step in steps:
+        scored, best = (step["meta"][f"output_{kind}_logprobs"] for kind in ("token", "top"))
+        assert [token for _, token, _ in scored] == step["tokens"] and len(best) == len(scored)
+        assert "".join(text for *_, text in scored) == step["text"]
 
 
 @pytest.mark.sglang
