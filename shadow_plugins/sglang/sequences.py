@@ -23,10 +23,10 @@ def _grows(key: str, value: Any) -> bool:
 
 
 def cut_to_its_text(output: Output) -> None:
-    """An output of several sequences waits its turn, while its lists grow and its text does not."""
-    meta = output["meta_info"]
-    if "index" in output and len(output["output_ids"]) > (count := meta["completion_tokens"]):
-        output["output_ids"] = output["output_ids"][:count]
+    """While an output waits to be passed on, its lists grow and its text does not."""
+    meta, tokens = output["meta_info"], output["output_ids"]
+    if not meta["finish_reason"] and len(tokens) > (count := meta["completion_tokens"]):
+        output["output_ids"] = tokens[:count]
         meta |= {k: v[:count] for k, v in meta.items() if k.startswith("output_") and _grows(k, v)}
 
 

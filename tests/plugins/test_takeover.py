@@ -1,8 +1,10 @@
 """One suite for every real engine: its answers through takeovers against the stock engine's."""
 
 import asyncio
+import itertools
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -87,14 +89,22 @@ def test_a_stream_cut_at_any_point_continues_to_the_same_answer(shared, engine, 
 
 
 @pytest.mark.sglang
-def test_a_server_that_is_behind_notes_each_choices_tokens_with_their_text(shared):
-    body = {"text": [STORY, COUNT] * 2, "stream": True, "return_logprob": True}
-    body["sampling_params"] = {"temperature": 0, "max_new_tokens": 150}
+@pytest.mark.parametrize(
+    ("text", "tokens", "times"), [([STORY, COUNT] * 2, 150, 1), (STORY, 4, 200)], ids=["4", "1"]
+)
+def test_a_server_that_is_behind_notes_tokens_with_their_text(shared, text, tokens, times):
+    body = {"text": text, "stream": True, "return_logprob": True}
+    body["sampling_params"] = {"temperature": 0, "max_new_tokens": tokens}
     body |= {"return_text_in_logprobs": True, "top_logprobs_num": 1}
-    with shared.behind():
-        reply = ask_directly(shared, shared.engine("active"), "/generate", body, KEY)
-    steps = [step for note in decode(notes_of(reply.parts)) for step in getattr(note, "steps", ())]
-    assert any(len(step["tokens"]) > 1 for step in steps)
+    active = shared.engine("active")
+
+    def notes(_):
+        return decode(notes_of(ask_directly(shared, active, "/generate", body, KEY).parts))
+
+    with shared.behind(), ThreadPoolExecutor(12) as clients:
+        noted = itertools.chain(*clients.map(notes, range(times)))
+    steps = [step for note in noted for step in getattr(note, "steps", ())]
+    assert sum(len(step["tokens"]) for step in steps) >= tokens * times
     for step in steps:
         scored, best = (step["meta"][f"output_{kind}_logprobs"] for kind in ("token", "top"))
         assert [token for _, token, _ in scored] == step["tokens"] and len(best) == len(scored)
