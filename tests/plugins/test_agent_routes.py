@@ -26,12 +26,15 @@ DIRECTLY = [{"role": "user", "content": "Weather? </think> "}]
 COMMON = {"model": CHAT_MODEL, "temperature": 0}
 SMALL = CITY | {"properties": {"city": {"enum": ["Oslo", "Lima"]}}, "additionalProperties": False}
 ANSWERING = {"input": DIRECTLY, "reasoning": {"effort": "none"}}
+# SGLang's parser drops the text after a call, or does not, by how its outputs were batched.
+CALLS_END = ["</"]
 RESPONSES = {
     "reasoning": {},
     "tool call": ANSWERING
     | {
         "tools": [{"type": "function", "name": "weather", "parameters": SMALL, "strict": True}],
         "tool_choice": "required",
+        "stop": CALLS_END,
     },
     "schema": ANSWERING
     | {"text": {"format": {"type": "json_schema", "name": "place", "schema": SMALL}}},
@@ -43,6 +46,7 @@ MESSAGES = {
         "thinking": {"type": "disabled"},
         "tools": [{"name": "weather", "input_schema": SMALL, "strict": True}],
         "tool_choice": {"type": "tool", "name": "weather"},
+        "stop_sequences": CALLS_END,
     },
     "schema": {
         "messages": DIRECTLY,
@@ -129,7 +133,7 @@ def test_a_response_is_continued_with_its_ids_and_numbers(shared, engine, kind):
     body = COMMON | {"input": ASKED, "max_output_tokens": 60} | RESPONSES[kind]
     answer = check_cuts(shared, "/v1/responses", body, through_openai)
     wanted = {"reasoning": "reasoning", "tool call": "function_call", "schema": "message"}[kind]
-    if engine.version == "oldest":  # with these options its unbroken response is plain text too
+    if engine.version == "oldest" and kind == "reasoning":  # its unbroken one is plain text too
         wanted = "message"
     assert wanted in [item["type"] for item in answer["output"]], answer["output"]
     if kind == "schema":
@@ -172,8 +176,7 @@ def test_a_kill_inside_a_tool_calls_arguments_changes_nothing(serve, engine):
     response["tools"] = [{"type": "function", "name": "weather", "parameters": schema}]
     message = {"messages": ASKED, "max_tokens": 200, "tool_choice": {"type": "any"}}
     message["tools"] = [{"name": "weather", "input_schema": schema}]
-    # SGLang's parser drops the text after a call, or does not, by how its outputs were batched.
-    response["stop"] = message["stop_sequences"] = ["</"]
+    response["stop"] = message["stop_sequences"] = CALLS_END
     cases = {
         "/v1/responses": (COMMON | response, through_openai, b"function_call_arguments.delta"),
         "/v1/messages": (COMMON | message, through_anthropic, b"input_json_delta"),
