@@ -7,7 +7,6 @@ python -m tests.chaos --faults 20 --engine vllm [-- --tensor-parallel-size 2]
 import argparse
 import os
 import random
-import shutil
 import signal
 import tempfile
 import threading
@@ -25,6 +24,7 @@ from tests.harness import (
     Stream,
     Worker,
     cli,
+    delete,
     is_alive,
     wait_for,
     without_descriptors,
@@ -110,8 +110,7 @@ def send_a_signal(worker, chance, parts):
 
 
 def delete_a_file(worker, chance, _):
-    path = chance.choice(sorted(worker.folder.rglob("*")))
-    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    delete(chance.choice(sorted(worker.folder.rglob("*"))))
     return "deleted", "folder"
 
 

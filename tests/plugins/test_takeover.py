@@ -30,6 +30,7 @@ from tests.plugins.kinds import (
     REPETITIVE,
     SCHEMA,
     STORY,
+    THOUGHT,
     assemble,
     assert_same,
     both_ways,
@@ -65,7 +66,7 @@ def test_the_requests_exercise_what_they_are_named_for(engine, expected):
     assert json.loads(expected["schema", False]["choices"][0]["content"]).keys() == {
         *SCHEMA["required"]
     }
-    assert first("reasoning")["reasoning"].endswith("Let me see now.")
+    assert first("reasoning")["reasoning"].endswith(THOUGHT)
     assert json.loads(first("tool call")["arguments"]) == {"city": "Oslo"}
     assert len(first("logprobs")["logprobs"]) == 24 and len(expected["n", True]["choices"]) == 2
 
@@ -105,6 +106,7 @@ def test_a_server_that_is_behind_notes_tokens_with_their_text(shared, text, toke
         noted = itertools.chain(*clients.map(notes, range(times)))
     steps = [step for note in noted for step in getattr(note, "steps", ())]
     assert sum(len(step["tokens"]) for step in steps) >= tokens * times
+    assert any(len(step["tokens"]) > 1 for step in steps), "the server never fell behind"
     for step in steps:
         scored, best = (step["meta"][f"output_{kind}_logprobs"] for kind in ("token", "top"))
         assert [token for _, token, _ in scored] == step["tokens"] and len(best) == len(scored)
