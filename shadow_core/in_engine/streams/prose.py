@@ -57,7 +57,8 @@ class Runs:
         """The edge to note before this output's steps, if there is one."""
         self._has_one_sequence &= call == 0 and all(step["index"] == 0 for step in steps)
         kind = kind_of(self._events, self._text) if self._has_one_sequence else None
-        earlier, self._kind = self._kind, b"" if kind and _OPENING.search(self._text) else kind
+        earlier = self._kind
+        self._kind = b"" if kind and _OPENING.search(self._text) else kind
         return None if kind == earlier else Prose(follows=kind is not None)
 
 
